@@ -1,0 +1,1 @@
+"""`train`: choosing defaults for the data and wiring the other layers together."""

@@ -1,0 +1,93 @@
+"""Default sizes and rates, from the data's size and the hardware."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import optax
+from jaxtyping import PRNGKeyArray, PyTree
+
+from ..nn.mixer import PatchMixer
+from ..nn.resnet import TimeDependentResNet
+from ..objectives.method import Method
+from .problem import Problem
+
+_SMALLEST_FOR_MUON = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What `train` uses where the caller is silent. A checkpoint keeps it, so runs can move."""
+
+    steps: int
+    batch_size: int
+    width: int
+    blocks: int
+    learning_rate: float
+    compute_dtype: str | None = None
+
+
+def choose_plan(problem: Problem, method: Method, backend: str) -> Plan:
+    choose = _for_images if problem.is_image else _for_vectors
+    plan = choose(problem, method, backend != "cpu")
+    groups = math.ceil(plan.batch_size / method.cost**0.25 / method.group_size)
+    steps = max(round(plan.steps / method.cost**0.75), 50)
+    return dataclasses.replace(plan, steps=steps, batch_size=groups * method.group_size)
+
+
+def _for_vectors(problem: Problem, method: Method, accelerated: bool) -> Plan:
+    rows = problem.rows
+    inputs = math.prod(problem.parts.shape) + problem.cond_size
+    width = 32 if inputs <= 3 else 64 if inputs <= 32 else 128 if inputs <= 256 else 256
+    # Small data is fitted in few steps, and validation stops the run once it overfits.
+    steps = min(40 * math.sqrt(rows), 4000 if inputs <= 3 else 12_000) * max(rows / 1e5, 1) ** 0.25
+    if method.times == 2 or method.needs_distances:
+        steps = max(steps, min(3000, 4 * rows))
+    batch_size = 256 if rows < 5000 or method.needs_distances else 512
+    if accelerated and rows >= 20_000 and not method.needs_distances:
+        width, batch_size = 2 * width, 4096
+    return Plan(_rounded(steps), batch_size, width, 3, 0.01)
+
+
+def _for_images(problem: Problem, method: Method, accelerated: bool) -> Plan:
+    steps = min(60 * math.sqrt(problem.rows), 12_000)
+    if accelerated:
+        return Plan(_rounded(steps * 2 / 3), 512, 192, 6, 0.005, "bfloat16")
+    return Plan(_rounded(steps), 128, 64, 4, 0.01)
+
+
+def _rounded(steps: float) -> int:
+    return 100 * max(round(steps / 100), 2)
+
+
+def default_net(plan: Plan, problem: Problem, times: int, key: PRNGKeyArray) -> Any:
+    shared: dict[str, Any] = {
+        "shape": problem.parts.shape,
+        "width": plan.width,
+        "blocks": plan.blocks,
+        "cond_shape": problem.net_cond_shape,
+        "classes": problem.parts.classes,
+        "times": times,
+        "compute_dtype": plan.compute_dtype,
+        "key": key,
+    }
+    if problem.is_image:
+        return PatchMixer(**shared)
+    return TimeDependentResNet(hidden=2 * plan.width, **shared)
+
+
+def default_optimizer(learning_rate: float, steps: int) -> optax.GradientTransformation:
+    """Muon on the hidden matrices and Adam on the rest; a short warm-up, then linear decay to 0."""
+    warmup = min(50, steps // 10)
+
+    def schedule(count: Any) -> Any:
+        return learning_rate * jax.numpy.minimum((count + 1) / (warmup + 1), 1 - count / steps)
+
+    def labels(weights: PyTree) -> PyTree[str]:
+        return jax.tree.map(
+            lambda a: "muon" if a.ndim == 2 and min(a.shape) >= _SMALLEST_FOR_MUON else "adam", weights
+        )
+
+    muon = optax.contrib.muon(schedule)
+    return optax.partition({"muon": muon, "adam": optax.adam(schedule, b2=0.99)}, labels)

@@ -1,0 +1,46 @@
+"""Training data, checked and described."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from ..checks import Shape
+from ..objectives.method import Parts
+
+
+class Problem(NamedTuple):
+    """What `train` has made of the user's data.
+
+    Attributes:
+        data: The arrays that batches are drawn from.
+        parts: The model's pieces, all but the net.
+        is_image: Whether the samples are images.
+        finish: Turns the trained flow into what the user gets.
+    """
+
+    data: dict[str, np.ndarray]
+    parts: Parts
+    is_image: bool = False
+    finish: Callable[[Any], Any] = lambda model: model
+
+    @property
+    def rows(self) -> int:
+        return len(self.data["x"])
+
+    @property
+    def net_cond_shape(self) -> Shape | None:
+        """The shape of the real condition that reaches the net, if one does."""
+        encoder, shape = self.parts.encoder, self.parts.cond_shape
+        if encoder is None or shape is None:
+            return shape
+        code = eqx.filter_eval_shape(encoder, jax.ShapeDtypeStruct(shape, jax.numpy.result_type(float)))
+        return None if code is None else code.shape
+
+    @property
+    def cond_size(self) -> int:
+        shape = self.net_cond_shape
+        return min(self.parts.classes or 0, 4) if shape is None else math.prod(shape)

@@ -1,0 +1,1 @@
+"""Continuous normalizing flows and flow maps, with their ODE, SDE and divergence."""

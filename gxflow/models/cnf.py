@@ -1,0 +1,395 @@
+"""The continuous normalizing flow."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from ..checks import ShapeLike, as_numbers, check_count, float_dtype, is_concrete
+from ..distributions import ProbabilityDistribution
+from ..paths import Path
+from ..rows import Rows, fold_each
+from ..storage import register
+from ..transforms import Transform
+from . import sde
+from .base import GenerativeModel, replaced
+from .divergence import Divergence, ExactDivergence
+from .fields import Code, Field, staged
+from .ode import CashKarp, Integrator, Solution
+
+
+@register
+class ContinuousNormalizingFlow(GenerativeModel):
+    """The distribution of `x(1)` when `dx/dt = field(t, x, cond)` and `x(0)` is from the source.
+
+    Its density is `log p(x1) = log p0(x0) - integral of div field dt` (Chen et al. 2018).
+    Every row takes its own steps. A row that fails is NaN and does not affect the others.
+
+    Args:
+        field: `field(t, x, cond) -> velocity` for one sample.
+        shape: The shape of one sample.
+        cond_shape: The shape of a real condition. By default, the net's.
+        classes: The number of labels. By default, the net's.
+        label_dropout: The share of labels that training drops, which guidance needs.
+        source: A source in the user's units. By default, a standard normal in the field's.
+        transform: Between the user's units and the field's. By default, the identity.
+        path: The path on which the field is matched to independent standard normal noise.
+            Only `sample_sde` needs it.
+        solver: Any diffrax solver. By default, `CashKarp()`.
+        adjoint: Any diffrax adjoint. By default, `RecursiveCheckpointAdjoint()`.
+        rtol: The relative tolerance of adaptive steps.
+        atol: The absolute tolerance, in the field's units.
+        steps: A number of equal steps to take in place of adaptive ones.
+        max_steps: The adaptive steps after which a row fails.
+        divergence: `ExactDivergence()`, the default, or `Hutchinson()`, which needs a key.
+
+    Example:
+        ```python
+        flow = gx.ContinuousNormalizingFlow(lambda t, x, cond: 0.5 * x, shape=(2,))
+        x, log_p = flow.sample_and_log_prob(jax.random.key(0), 100)
+        ```
+    """
+
+    field: Field
+    path: Path | None
+    integrator: Integrator
+    divergence: Divergence
+
+    def __init__(
+        self,
+        field: Field,
+        shape: ShapeLike,
+        *,
+        cond_shape: ShapeLike | None = None,
+        classes: int | None = None,
+        label_dropout: float = 0.0,
+        source: ProbabilityDistribution | None = None,
+        transform: Transform | None = None,
+        path: Path | None = None,
+        solver: diffrax.AbstractSolver | None = None,
+        adjoint: diffrax.AbstractAdjoint | None = None,
+        rtol: float = 1e-5,
+        atol: float = 1e-5,
+        steps: int | None = None,
+        max_steps: int = 1024,
+        divergence: Divergence | None = None,
+    ) -> None:
+        super().__init__(field, shape, cond_shape, classes, label_dropout, source, transform)
+        self.field = field
+        self.path = path
+        adjoint = adjoint or diffrax.RecursiveCheckpointAdjoint()
+        self.integrator = Integrator(solver or CashKarp(), adjoint, rtol, atol, steps, max_steps)
+        self.divergence = divergence or ExactDivergence()
+
+    def with_solver(
+        self,
+        solver: diffrax.AbstractSolver | None = None,
+        *,
+        adjoint: diffrax.AbstractAdjoint | None = None,
+        rtol: float | None = None,
+        atol: float | None = None,
+        steps: int | None = None,
+        max_steps: int | None = None,
+        divergence: Divergence | None = None,
+    ) -> "ContinuousNormalizingFlow":
+        """The same model, solved another way. What is left out stays as it is.
+
+        Giving a tolerance and no `steps` goes back to adaptive steps.
+        """
+        given = {"solver": solver, "adjoint": adjoint, "rtol": rtol, "atol": atol}
+        changes = {k: v for k, v in {**given, "max_steps": max_steps}.items() if v is not None}
+        if (steps, rtol, atol) != (None, None, None):
+            changes["steps"] = steps
+        integrator = dataclasses.replace(self.integrator, **changes)
+        return replaced(self, integrator=integrator, divergence=divergence or self.divergence)
+
+    def sample(
+        self,
+        key: PRNGKeyArray,
+        n: ShapeLike | None = None,
+        *,
+        cond: ArrayLike | None = None,
+        guidance: ArrayLike | None = None,
+    ) -> Array:
+        """Draw samples with the leading axes `n`, or one for each condition if `n` is left out.
+
+        `guidance` is 1 for the plain conditional model and 0 for the unconditional one.
+        """
+        return self._run(_sample, key=key, n=n, cond=cond, guidance=guidance)[0]
+
+    def log_prob(
+        self,
+        x: ArrayLike,
+        *,
+        cond: ArrayLike | None = None,
+        key: PRNGKeyArray | None = None,
+        guidance: ArrayLike | None = None,
+    ) -> Float[Array, "..."]:
+        """The log-density in nats and the user's units. Leading axes of `x` and `cond` broadcast.
+
+        A model that dequantises pixels or estimates the divergence needs a `key`.
+        """
+        if key is None and self.transform.dequantizes:
+            raise ValueError("This model adds noise to whole-number pixels: pass `key=`.")
+        return self._run(_log_prob, x=x, key=key, cond=cond, guidance=guidance, density=True)
+
+    def log_prob_one(self, x: Array, cond: Array | None) -> Float[Array, ""]:
+        return self.log_prob(x, cond=cond)
+
+    def bits_per_dim(
+        self, x: ArrayLike, *, cond: ArrayLike | None = None, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "..."]:
+        """`-log_prob` in bits for each number. For pixels, its mean bounds their code length."""
+        return -self.log_prob(x, cond=cond, key=key) / (math.prod(self.shape) * math.log(2))
+
+    def sample_and_log_prob(
+        self,
+        key: PRNGKeyArray,
+        n: ShapeLike | None = None,
+        *,
+        cond: ArrayLike | None = None,
+        guidance: ArrayLike | None = None,
+    ) -> tuple[Array, Float[Array, "..."]]:
+        """Samples and their log-densities, from one solve."""
+        return self._run(_sample_with_density, key=key, n=n, cond=cond, guidance=guidance, density=True)
+
+    def trajectory(
+        self,
+        x0: ArrayLike,
+        ts: Float[ArrayLike, " times"],
+        *,
+        cond: ArrayLike | None = None,
+        key: PRNGKeyArray | None = None,
+        guidance: ArrayLike | None = None,
+    ) -> tuple[Array, Float[Array, "... times"]]:
+        """The states and log-densities, in the user's units, at times `ts` from the source point.
+
+        Leading axes of `x0` come before the time axis, as they would under `vmap`.
+        """
+        times = as_numbers(ts, "ts").astype(float_dtype())
+        if times.ndim != 1 or not len(times) or not _within_unit_interval(times):
+            raise ValueError(f"`ts` must be a list of times from 0 to 1, not {ts}.")
+        return self._run(
+            _trajectory, x=x0, key=key, cond=cond, guidance=guidance, density=True, extra=times
+        )
+
+    def from_source(
+        self, x0: ArrayLike, *, cond: ArrayLike | None = None, guidance: ArrayLike | None = None
+    ) -> Array:
+        """The data point that each source point flows to."""
+        return self._run(_sample, x=x0, cond=cond, guidance=guidance)[0]
+
+    def to_source(self, x: ArrayLike, *, cond: ArrayLike | None = None) -> Array:
+        """The source point that each data point comes from."""
+        return self._run(_to_source, x=x, cond=cond)
+
+    def solve(
+        self,
+        z: ArrayLike,
+        t0: ArrayLike = 0.0,
+        t1: ArrayLike = 1.0,
+        *,
+        cond: ArrayLike | None = None,
+        key: PRNGKeyArray | None = None,
+        density: bool = False,
+    ) -> Solution:
+        """Carry `z`, in the field's units, from `t0` to `t1`, and report how each row fared.
+
+        With `density`, `integrals[..., 0]` is the divergence integrated from `t0` to `t1`.
+        """
+        ends = [as_numbers(t, "t0, t1").astype(float_dtype()) for t in (t0, t1)]
+        extra = (*ends, density)
+        return self._run(_solve, x=z, key=key, cond=cond, density=density, extra=extra, warn=False)
+
+    def sample_sde(
+        self,
+        key: PRNGKeyArray,
+        n: ShapeLike | None = None,
+        *,
+        noise: ArrayLike = 1.0,
+        steps: int | None = None,
+        cond: ArrayLike | None = None,
+        guidance: ArrayLike | None = None,
+    ) -> Array:
+        """Sample through an SDE that has the same marginals, at any level of `noise`.
+
+        The default number of `steps` grows as `noise^2`; a traced `noise` needs `steps`.
+        """
+        if self.path is None or self.path.diffusion or self.explicit_source is not None:
+            raise ValueError(
+                "The score follows from the velocity only for a field matched to the default "
+                "standard normal source, with independent pairs, on a path that is not a bridge. "
+                "If yours is one, build the flow with that `path=`; otherwise use `sample`."
+            )
+        level = as_numbers(noise, "noise").astype(float_dtype())
+        if is_concrete(noise):
+            if not 0 <= np.asarray(noise) < np.inf:
+                raise ValueError(f"`noise` must be finite and at least 0, not {noise}.")
+            steps = sde.default_steps(float(np.asarray(noise))) if steps is None else steps
+        check_count(steps, "steps")
+        options = self._checked_guidance(guidance), (level, steps)
+        return self._over_rows(_sample_sde, key=key, n=n, cond=cond, options=options)[0]
+
+    def _run(
+        self,
+        compute: Callable,
+        *,
+        cond: Any,
+        x: Any = None,
+        n: ShapeLike | None = None,
+        key: PRNGKeyArray | None = None,
+        guidance: ArrayLike | None = None,
+        density: bool = False,
+        extra: Any = None,
+        warn: bool = True,
+    ) -> Any:
+        if density and key is None and self.divergence.estimates:
+            raise ValueError(
+                "This model estimates the divergence: pass `key=`, or get the exact one with "
+                "`flow.with_solver(divergence=gx.ExactDivergence())`."
+            )
+        return self._over_rows(
+            compute,
+            x=x,
+            n=n,
+            key=key,
+            cond=cond,
+            options=(self._checked_guidance(guidance), extra),
+            passes=1 + density * self.divergence.passes(math.prod(self.shape)),
+            skips_padding=self.integrator.uses_lanes,
+            warn=warn,
+        )
+
+    def velocity(self, t: Array, x: Array, code: Code, guidance: Array | None = None) -> Array:
+        """The guided velocity of one sample, given its encoded condition."""
+        return self._guided(lambda code: staged(self.field)[1](t, x, code), code, guidance)
+
+    def carry(
+        self,
+        z: Array,
+        rows: Rows,
+        t0: ArrayLike,
+        t1: ArrayLike,
+        *,
+        guidance: Array | None = None,
+        rates: Callable[[Array, Array, Array], list[Array]] | None = None,
+        ts: Array | None = None,
+    ) -> Solution:
+        """The solve beneath every method, on rows of `(_, cond)`.
+
+        `rates(velocity, divergence, squared Jacobian norm)` lists what to integrate.
+        """
+        cond, valid = self._usable(rows.data[1], z)
+        code = rows.map(lambda cond, _: staged(self.field)[0](cond), cond, valid)
+        drawn = None if rates is None else jax.vmap(self.divergence.draw)(fold_each(rows.keys, 1), z)
+
+        def dynamics(t: Array, x: Array, args: tuple) -> tuple[Array, Array]:
+            if rates is None:
+                return self.velocity(t, x, args[0], guidance), jnp.zeros(0, x.dtype)
+            terms = self.divergence(lambda x: self.velocity(t, x, args[0], guidance), x, args[1])
+            return terms[0], jnp.stack(rates(*terms))
+
+        count = 0 if rates is None else len(rates(*jnp.zeros(3)))
+        return self.integrator.solve(
+            dynamics, z, (code, drawn), t0=t0, t1=t1, integrals=count, valid=valid, rows=rows, ts=ts
+        )
+
+    def score(
+        self,
+        rows: Rows,
+        guidance: Array | None = None,
+        rates: Callable[[Array, Array, Array], list[Array]] | None = None,
+    ) -> tuple[Float[Array, " n"], Solution]:
+        """The log-densities of rows of `(x, cond)`. The first of `rates` is the divergence."""
+        x = rows.data[0]
+        z = jax.vmap(self.transform.forward)(x, fold_each(rows.keys, 2))
+        solution = self.carry(z, rows, 1.0, 0.0, guidance=guidance, rates=rates or _divergence)
+        log_p = jax.vmap(self._start_log_prob)(solution.x) + solution.integrals[:, 0]
+        log_p -= jax.vmap(self._log_slope)(z, rows.data[1])
+        outside = jax.vmap(lambda x, z: jnp.isfinite(x).all() & jnp.isinf(z).any())(x, z)
+        return jnp.where(outside & self._usable(rows.data[1], z)[1], -jnp.inf, log_p), solution
+
+    def _start_log_prob(self, z: Array) -> Float[Array, ""]:
+        units = self.source_transform
+        return self.source.log_prob_one(units.inverse(z), None) + units.log_slope(z).sum()
+
+    def _log_slope(self, z: Array, cond: Array | None) -> Float[Array, ""]:
+        # For a number that is not modelled, this cancels the standard normal source's term.
+        code = staged(self.field)[0](cond)
+        return code.masked(self.transform.log_slope(z), jax.scipy.stats.norm.logpdf(z)).sum()
+
+    def _in_data_units(
+        self, start: Array, z: Array, integrals: Array, cond: Array | None
+    ) -> tuple[Array, Array]:
+        log_p = self._start_log_prob(start) - integrals[0] - self._log_slope(z, cond)
+        return self.transform.inverse(z), log_p
+
+
+def _within_unit_interval(times: Any) -> bool:
+    return not isinstance(times, np.ndarray) or bool(np.all((times >= 0) & (times <= 1)))
+
+
+def _divergence(velocity: Array, divergence: Array, jacobian: Array) -> list[Array]:
+    return [divergence]
+
+
+# The compiled bodies of the methods. They are plain functions so that each is cached once.
+Shared = tuple[ContinuousNormalizingFlow, tuple[Array | None, Any]]
+
+
+def _sample(shared: Shared, rows: Rows) -> tuple[Array, Array]:
+    flow, (guidance, _) = shared
+    return flow._finished(flow.carry(flow._starts(rows), rows, 0.0, 1.0, guidance=guidance).x)
+
+
+def _log_prob(shared: Shared, rows: Rows) -> Array:
+    flow, (guidance, _) = shared
+    return flow.score(rows, guidance)[0]
+
+
+def _sample_with_density(shared: Shared, rows: Rows) -> tuple[Array, Array]:
+    flow, (guidance, _) = shared
+    starts = flow._starts(rows)
+    solution = flow.carry(starts, rows, 0.0, 1.0, guidance=guidance, rates=_divergence)
+    return jax.vmap(flow._in_data_units)(starts, solution.x, solution.integrals, rows.data[1])
+
+
+def _trajectory(shared: Shared, rows: Rows) -> tuple[Array, Array]:
+    flow, (guidance, ts) = shared
+    starts = flow._starts(rows)
+    solution = flow.carry(starts, rows, 0.0, 1.0, guidance=guidance, rates=_divergence, ts=ts)
+    over_times = jax.vmap(flow._in_data_units, (None, 0, 0, None))
+    return jax.vmap(over_times)(starts, solution.x, solution.integrals, rows.data[1])
+
+
+def _to_source(shared: Shared, rows: Rows) -> Array:
+    flow = shared[0]
+    solution = flow.carry(flow.transform.forward(rows.data[0]), rows, 1.0, 0.0)
+    return flow.source_transform.inverse(solution.x)
+
+
+def _solve(shared: Shared, rows: Rows) -> Solution:
+    flow, (_, (t0, t1, density)) = shared
+    return flow.carry(rows.data[0], rows, t0, t1, rates=_divergence if density else None)
+
+
+def _sample_sde(shared: Shared, rows: Rows) -> tuple[Array, Array]:
+    flow, (guidance, (noise, steps)) = shared
+    path: Any = flow.path
+
+    def walk(start: Array, cond: Array | None, valid: Array, key: PRNGKeyArray) -> Array:
+        code = staged(flow.field)[0](cond)
+        z = sde.solve_sde(
+            lambda t, x: flow.velocity(t, x, code, guidance), path, start, noise, steps, key
+        )
+        return jnp.where(valid, z, jnp.nan)
+
+    starts = flow._starts(rows)
+    usable = flow._usable(rows.data[1], starts)
+    return flow._finished(rows.map(walk, starts, *usable, fold_each(rows.keys, 3)))

@@ -1,0 +1,173 @@
+"""The flow map: a model that jumps between any two times in one evaluation."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from ..checks import ShapeLike, check_count
+from ..distributions import ProbabilityDistribution
+from ..paths import ConditionalOptimalTransport, Path
+from ..rows import Rows, fold_each
+from ..storage import register
+from ..transforms import Transform
+from .base import GenerativeModel
+from .cnf import ContinuousNormalizingFlow
+from .divergence import Divergence, default_divergence
+from .fields import EDMParameterization, NetField, Parameterization
+from .samplers import Grid, Pushforward, Sampler, UniformGrid
+
+
+@register
+class FlowMap(GenerativeModel):
+    """A two-time net that samples in any number of steps, from one up, without retraining.
+
+    Train it with `IMM` or `MeanFlow`.
+
+    Args:
+        net: `net(t, x, cond, t_to)` for one sample, or a whole `NetField`.
+        shape: The shape of one sample.
+        path: By default, `ConditionalOptimalTransport()`.
+        parameterization: By default, `EDMParameterization()`.
+        start: The time at which sampling starts and below which training draws none.
+        has_score: Whether training pairs data with independent noise, so that the flow from
+            `to_flow` can sample through an SDE.
+        cond_shape: The shape of a real condition. By default, the net's.
+        classes: The number of labels. By default, the net's.
+        label_dropout: The share of labels that training drops, which guidance needs.
+        source: A source in the user's units. By default, a standard normal in the field's.
+        transform: Between the user's units and the field's. By default, the identity.
+
+    Example:
+        ```python
+        net = gx.TimeDependentResNet(shape=(2,), times=2, key=jax.random.key(0))
+        x = gx.FlowMap(net, shape=(2,)).sample(jax.random.key(1), 100, steps=2)
+        ```
+    """
+
+    field: NetField
+    start: float = eqx.field(static=True)
+    has_score: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        net: Callable[..., Array],
+        shape: ShapeLike,
+        *,
+        path: Path | None = None,
+        parameterization: Parameterization | None = None,
+        start: float = 0.0,
+        has_score: bool = True,
+        cond_shape: ShapeLike | None = None,
+        classes: int | None = None,
+        label_dropout: float = 0.0,
+        source: ProbabilityDistribution | None = None,
+        transform: Transform | None = None,
+    ) -> None:
+        super().__init__(net, shape, cond_shape, classes, label_dropout, source, transform)
+        if not isinstance(net, NetField):
+            path = path or ConditionalOptimalTransport()
+            net = NetField(net, path, parameterization or EDMParameterization(), times=2)
+        if net.path.diffusion:
+            raise ValueError("A flow map cannot follow a bridge, which is random. Use another path.")
+        self.field = net
+        self.start = start
+        self.has_score = has_score
+
+    @property
+    def path(self) -> Path:
+        return self.field.path
+
+    def sample(
+        self,
+        key: PRNGKeyArray,
+        n: ShapeLike | None = None,
+        *,
+        cond: ArrayLike | None = None,
+        steps: int = 2,
+        guidance: ArrayLike | None = None,
+        sampler: Sampler | None = None,
+        grid: Grid | None = None,
+    ) -> Array:
+        """Draw samples in `steps` jumps.
+
+        Args:
+            key: The randomness.
+            n: The leading axes of the result. By default, those of `cond`.
+            cond: One condition, or conditions that broadcast against `n`.
+            steps: The number of evaluations of the net.
+            guidance: 1 is the plain conditional model and 0 the unconditional one.
+            sampler: `Pushforward()`, the default, or `Restart()`.
+            grid: `UniformGrid()`, the default, or `EtaGrid()`.
+        """
+        options = self._options(steps, guidance, sampler, grid)
+        return self._over_rows(_sample, key=key, n=n, cond=cond, options=options)[0]
+
+    def from_source(
+        self,
+        x0: ArrayLike,
+        *,
+        cond: ArrayLike | None = None,
+        steps: int = 2,
+        guidance: ArrayLike | None = None,
+        grid: Grid | None = None,
+    ) -> Array:
+        """The data point that each source point is pushed to."""
+        options = self._options(steps, guidance, None, grid)
+        return self._over_rows(_sample, x=x0, cond=cond, options=options)[0]
+
+    def log_prob(
+        self, x: ArrayLike, *, cond: ArrayLike | None = None, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "..."]:
+        """Raises an error: the density belongs to `to_flow()`, whose samples differ a little."""
+        raise NotImplementedError(
+            "A flow map's few-step samples have no density of their own. "
+            "Use `model.to_flow().log_prob`, the density of its instantaneous field."
+        )
+
+    def to_flow(self, *, divergence: Divergence | None = None) -> ContinuousNormalizingFlow:
+        """The continuous flow of the instantaneous field, on the same weights."""
+        return ContinuousNormalizingFlow(
+            self.field,
+            self.shape,
+            cond_shape=self.cond_shape,
+            classes=self.classes,
+            label_dropout=self.label_dropout,
+            source=self.explicit_source,
+            transform=self.transform,
+            path=self.path if self.has_score else None,
+            divergence=divergence or default_divergence(self.shape, self.transform),
+        )
+
+    def _options(
+        self, steps: int, guidance: ArrayLike | None, sampler: Sampler | None, grid: Grid | None
+    ) -> tuple:
+        check_count(steps, "steps")
+        guidance = self._checked_guidance(guidance)
+        return int(steps), guidance, sampler or Pushforward(), grid or UniformGrid()
+
+
+def _sample(shared: tuple[FlowMap, tuple], rows: Rows) -> tuple[Array, Array]:
+    model, (steps, guidance, sampler, grid) = shared
+    times = grid(model.path, model.start, steps)
+
+    def walk(start: Array, cond: Any, valid: Array, key: PRNGKeyArray) -> Array:
+        code = model.field.encode(cond)
+
+        def step(x: Array, leg: tuple[Array, Array, PRNGKeyArray]) -> tuple[Array, None]:
+            t, t_to, key = leg
+
+            def jump(to: Array) -> Array:
+                return model._guided(lambda c: model.field.jump(t, x, c, to), code, guidance)
+
+            return sampler(jump, model.path, t_to, model.draw_start(key)), None
+
+        z, _ = jax.lax.scan(step, start, (times[:-1], times[1:], jax.random.split(key, steps)))
+        return jnp.where(valid, z, jnp.nan)
+
+    starts = model._starts(rows)
+    usable = model._usable(rows.data[1], starts)
+    return model._finished(rows.map(walk, starts, *usable, fold_each(rows.keys, 1)))

@@ -1,0 +1,96 @@
+"""Adaptive solves of many rows, in which no row waits for another.
+
+Under `vmap`, a batch takes as many steps as its slowest row, about twice the average. Here a
+fixed number of lanes step together, and a lane whose row is done takes the next from the queue.
+The steps themselves are diffrax's.
+"""
+
+import enum
+from typing import Any, NamedTuple
+
+import diffrax
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PyTree
+
+FIRST_STEP = 0.04
+
+
+class Status(enum.IntEnum):
+    """How one row's solve ended."""
+
+    OK = 0
+    INVALID_INPUT = 1
+    DIVERGED = 2
+    OUT_OF_STEPS = 3
+
+
+class _Lane(NamedTuple):
+    row: Array
+    t0: Array
+    t1: Array
+    y: Array
+    control: Any
+    steps: Array
+
+
+def solve_in_lanes(
+    term: diffrax.ODETerm,
+    solver: diffrax.AbstractERK,
+    controller: diffrax.PIDController,
+    y0: Float[Array, "n d"],
+    args: PyTree[Array],
+    *,
+    count: Int[Array, ""],
+    width: int,
+    max_steps: int,
+) -> tuple[Float[Array, "n d"], Int[Array, " n"], Int[Array, " n"]]:
+    """The states at time 1, statuses and step counts of the first `count` rows."""
+    order = solver.error_order(term)
+
+    def args_of(row: Array) -> PyTree[Array]:
+        return jax.tree.map(lambda a: a.at[row].get(mode="clip"), args)
+
+    def start(row: Array) -> _Lane:
+        y, t0 = y0.at[row].get(mode="clip"), jnp.zeros((), y0.dtype)
+        t1, control = controller.init(term, t0, 1, y, FIRST_STEP, args_of(row), solver.func, order)
+        control = jax.tree.map(jnp.asarray, control)
+        return _Lane(row, t0, jnp.asarray(t1), y, control, jnp.zeros_like(row))
+
+    def attempt(lane: _Lane) -> tuple[_Lane, Array, Array]:
+        row, t0, t1, y, control, steps = lane
+        row_args = args_of(row)
+        # A fresh solver state on every step lets a lane change rows at any time.
+        state = solver.init(term, t0, t1, y, row_args)
+        y1, error, *_ = solver.step(term, t0, t1, y, row_args, state, made_jump=False)
+        error = jnp.where(jnp.isnan(error), jnp.inf, error)  # pyright: ignore[reportArgumentType]
+        keep, t0, t1, _, control, result = controller.adapt_step_size(
+            t0, t1, y, y1, row_args, error, order, control  # pyright: ignore[reportArgumentType]
+        )
+        lane = _Lane(row, t0, jnp.minimum(t1, 1), jnp.where(keep, y1, y), control, steps + 1)  # pyright: ignore[reportArgumentType]
+        status = jnp.select(
+            [t0 >= 1, result != diffrax.RESULTS.successful],
+            [jnp.int32(Status.OK), jnp.int32(Status.DIVERGED)],
+            jnp.int32(Status.OUT_OF_STEPS),
+        )
+        return lane, status, (status != Status.OUT_OF_STEPS) | (lane.steps >= max_steps)
+
+    def advance(carry: tuple) -> tuple:
+        lanes, next_row, results = carry
+        lanes, status, done = jax.vmap(attempt)(lanes)
+        done &= lanes.row < count
+        target = jnp.where(done, lanes.row, jnp.iinfo(jnp.int32).max)
+        results = jax.tree.map(
+            lambda whole, part: whole.at[target].set(part, mode="drop"),
+            results,
+            (lanes.y, status, lanes.steps),
+        )
+        taken = jnp.cumsum(done, dtype=jnp.int32)
+        fresh = jax.vmap(start)(next_row + taken - 1)
+        lanes = jax.tree.map(lambda a, b: jax.vmap(jnp.where)(done, a, b), fresh, lanes)
+        return lanes, next_row + taken[-1], results
+
+    zeros = jnp.zeros(y0.shape[0], jnp.int32)
+    lanes = jax.vmap(start)(jnp.arange(width, dtype=jnp.int32))
+    carry = lanes, jnp.int32(width), (y0, zeros, zeros)
+    return jax.lax.while_loop(lambda carry: jnp.any(carry[0].row < count), advance, carry)[2]

@@ -1,0 +1,243 @@
+"""Solving an ODE for each row, with failure as data."""
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+
+from ..checks import check_count
+from ..rows import Rows
+from ..storage import register
+from .lanes import FIRST_STEP, Status, solve_in_lanes
+
+#: `(t, x, args) -> (velocity, rates)` for one row. The vector `rates` is integrated beside x.
+Dynamics = Callable[[Array, Array, Any], tuple[Array, Array]]
+
+
+class Solution(eqx.Module):
+    """The end of a solve, in the field's units. A failed row is NaN.
+
+    Attributes:
+        x: The final states.
+        integrals: For each row, the integrals over time that were asked for.
+        status: A `Status` for each row.
+        steps: The steps that each row took, rejected ones included.
+    """
+
+    x: Array
+    integrals: Float[Array, "*rows k"]
+    status: Int[Array, "*rows"]
+    steps: Int[Array, "*rows"]
+
+
+@register
+class CashKarp(diffrax.AbstractERK):
+    """The 5(4) Runge-Kutta pair of Cash and Karp (1990).
+
+    It takes six evaluations a step with nothing carried over from the step before, where
+    Dopri5 and Tsit5 would take seven once a lane can change rows.
+    """
+
+    tableau: ClassVar = diffrax.ButcherTableau(
+        c=np.array([1 / 5, 3 / 10, 3 / 5, 1, 7 / 8]),
+        a_lower=(
+            np.array([1 / 5]),
+            np.array([3 / 40, 9 / 40]),
+            np.array([3 / 10, -9 / 10, 6 / 5]),
+            np.array([-11 / 54, 5 / 2, -70 / 27, 35 / 27]),
+            np.array([1631 / 55296, 175 / 512, 575 / 13824, 44275 / 110592, 253 / 4096]),
+        ),
+        b_sol=np.array([37 / 378, 0, 250 / 621, 125 / 594, 0, 512 / 1771]),
+        b_error=np.array([37 / 378, 0, 250 / 621, 125 / 594, 0, 512 / 1771])
+        - np.array([2825 / 27648, 0, 18575 / 48384, 13525 / 55296, 277 / 14336, 1 / 4]),
+    )
+
+    @staticmethod
+    def interpolation_cls(*, t0: Any, t1: Any, y0: Any, y1: Any, k: Any) -> Any:
+        # The fifth stage is the one at the end of the step.
+        k0, k1 = (jax.tree.map(lambda stages, i=i: stages[i], k) for i in (0, 4))
+        return diffrax.ThirdOrderHermitePolynomialInterpolation(
+            t0=t0, t1=t1, y0=y0, y1=y1, k0=k0, k1=k1
+        )
+
+    def order(self, terms: Any) -> int:
+        return 5
+
+
+@register
+class Integrator(eqx.Module):
+    """A diffrax solver and adjoint, with fixed `steps` or, if that is None, adaptive ones."""
+
+    solver: diffrax.AbstractSolver = eqx.field(static=True)
+    adjoint: diffrax.AbstractAdjoint = eqx.field(static=True)
+    rtol: float = eqx.field(static=True)
+    atol: float = eqx.field(static=True)
+    steps: int | None = eqx.field(static=True)
+    max_steps: int = eqx.field(static=True)
+
+    def __check_init__(self) -> None:
+        check_count(self.max_steps, "max_steps")
+        if not (self.rtol >= 0 and self.atol > 0):
+            raise ValueError(f"Tolerances must be positive, not {self.rtol} and {self.atol}.")
+        if self.steps is not None:
+            check_count(self.steps, "steps")
+        elif not isinstance(self.solver, diffrax.AbstractAdaptiveSolver):
+            raise ValueError(
+                f"{type(self.solver).__name__} has no error estimate: pass `steps=` with it."
+            )
+
+    @property
+    def uses_lanes(self) -> bool:
+        return self.steps is None and isinstance(self.solver, diffrax.AbstractERK)
+
+    def solve(
+        self,
+        dynamics: Dynamics,
+        x: Array,
+        args: PyTree[Array],
+        *,
+        t0: ArrayLike,
+        t1: ArrayLike,
+        integrals: int,
+        valid: Bool[Array, " n"],
+        rows: Rows,
+        ts: Float[Array, " times"] | None = None,
+    ) -> Solution:
+        """Carry each valid row of `x` from `t0` to `t1`.
+
+        With `ts`, report each of those times along a second axis.
+        """
+        shape, size = x.shape[1:], math.prod(x.shape[1:])
+        y0 = jnp.pad(x.reshape(x.shape[0], size), ((0, 0), (0, integrals)))
+
+        def between(t0: Any, t1: Any, y0: Array, valid: Array, at: Array | None) -> tuple:
+            # Every solve runs over s from 0 to 1, so diffrax sees only constant times: traced
+            # ones would add run-time checks, whose callbacks cannot be exported.
+            def vector_field(s: Array, y: Array, row: tuple[Array, Any]) -> Array:
+                velocity, rates = dynamics(t0 + s * (t1 - t0), y[:size].reshape(shape), row[1])
+                slope = (t1 - t0) * jnp.concatenate([jnp.ravel(velocity), rates])
+                return jnp.where(row[0], slope, 0).astype(y.dtype)
+
+            valid &= jnp.isfinite(y0).all(-1)
+            y0 = jnp.where(valid[:, None], y0, 0)
+            y, status, steps = self._solve(vector_field, y0, (valid, args), size, rows, at)
+            finite = jnp.isfinite(y).all(tuple(range(1, y.ndim)))
+            status = jnp.where(finite | (status != Status.OK), status, jnp.int32(Status.DIVERGED))
+            status = jnp.where(valid, status, jnp.int32(Status.INVALID_INPUT))
+            y = jax.vmap(jnp.where, (0, 0, None))(status == Status.OK, y, jnp.nan)
+            return y, status, steps
+
+        if ts is None:
+            y, status, steps = between(t0, t1, y0, valid, None)
+        elif self.steps is not None:
+            y, status, steps = between(t0, t1, y0, valid, (ts - t0) / (jnp.asarray(t1) - t0))
+        else:
+            # Solving from each time to the next keeps the error control at all of them.
+            def leg(carry: tuple[Array, Array], t: Array) -> tuple:
+                result = between(carry[0], t, carry[1], valid, None)
+                return (t, result[0]), result
+
+            _, (y, status, steps) = jax.lax.scan(leg, (jnp.asarray(t0, ts.dtype), y0), ts)
+            y, status, steps = y.swapaxes(0, 1), status.max(0), steps.sum(0)
+        return Solution(y[..., :size].reshape(*y.shape[:-1], *shape), y[..., size:], status, steps)
+
+    def _solve(
+        self, vector_field: Callable, y0: Array, args: Any, size: int, rows: Rows, at: Array | None
+    ) -> tuple[Array, Array, Array]:
+        one_row = jax.tree.map(lambda a: jnp.zeros(a.shape[1:], a.dtype), (y0, args))
+        # A step controller mistakes the rounding of TF32 products for truncation error.
+        precision = "highest" if self.steps is None else jax.default_matmul_precision.value
+        with jax.default_matmul_precision(precision):
+            # Traces the field once, and hands its weights to diffrax's adjoints as arguments.
+            traced = eqx.filter_closure_convert(vector_field, jnp.zeros((), y0.dtype), *one_row)
+        term = diffrax.ODETerm(_Timed(traced, self.steps or 1))
+        if self.uses_lanes:
+            return _solve_quickly((term, y0, args, rows), integrator=self, size=size)
+        return self.with_diffrax(term, y0, args, rows, size, at)
+
+    def controller(self, size: int, dtype: Any) -> diffrax.PIDController:
+        def norm(error: PyTree[Array]) -> Array:
+            # One norm over everything would let a large x drown the error of the log-density.
+            flat = ravel_pytree(error)[0]
+            return jnp.max(jnp.abs(flat[size:]), initial=jnp.sqrt(jnp.mean(flat[:size] ** 2)))
+
+        # A row that blows up shrinks its steps without end; the floor stops it promptly.
+        floor = max(4 * float(jnp.finfo(dtype).eps), 1e-12)
+        return diffrax.PIDController(
+            self.rtol, self.atol, norm=norm, dtmin=floor, force_dtmin=False
+        )
+
+    def with_diffrax(
+        self, term: Any, y0: Array, args: Any, rows: Rows, size: int, at: Array | None = None
+    ) -> tuple[Array, Array, Array]:
+        adaptive = self.steps is None
+
+        def solve_row(y0: Array, args: Any) -> tuple[Array, Array, Array]:
+            solution = diffrax.diffeqsolve(
+                term,
+                self.solver,
+                t0=0.0,
+                t1=float(self.steps or 1),  # whole-number times make the step count exact
+                dt0=FIRST_STEP if adaptive else 1.0,
+                y0=y0,
+                args=args,
+                saveat=diffrax.SaveAt(t1=True, dense=at is not None),
+                stepsize_controller=(
+                    self.controller(size, y0.dtype) if adaptive else diffrax.ConstantStepSize()
+                ),
+                adjoint=self.adjoint,
+                max_steps=self.steps or self.max_steps,
+                throw=False,
+            )
+            status = jnp.select(
+                [
+                    solution.result == diffrax.RESULTS.successful,
+                    solution.result == diffrax.RESULTS.max_steps_reached,
+                ],
+                [jnp.int32(Status.OK), jnp.int32(Status.OUT_OF_STEPS)],
+                jnp.int32(Status.DIVERGED),
+            )
+            ends: Any = solution.ys
+            y = ends[0] if at is None else jax.vmap(solution.evaluate)(at * (self.steps or 1))
+            return y, status, jnp.int32(solution.stats["num_steps"])
+
+        return rows.map(solve_row, y0, args)
+
+
+class _Timed(eqx.Module):
+    """A vector field on the unit interval, stretched over `duration`."""
+
+    vector_field: Callable
+    duration: int
+
+    def __call__(self, t: Any, y: Array, args: Any) -> Array:
+        s = jnp.asarray(t / self.duration, y.dtype)
+        return self.vector_field(s, y, args) / self.duration
+
+
+@eqx.filter_custom_jvp
+def _solve_quickly(problem: tuple, *, integrator: Integrator, size: int) -> tuple:
+    term, y0, args, rows = problem
+    return solve_in_lanes(
+        term,
+        integrator.solver,  # pyright: ignore[reportArgumentType]
+        integrator.controller(size, y0.dtype),
+        y0,
+        args,
+        count=rows.count,
+        width=rows.width,
+        max_steps=integrator.max_steps,
+    )
+
+
+@_solve_quickly.def_jvp
+def _differentiate(primals: tuple, tangents: tuple, *, integrator: Integrator, size: int) -> tuple:
+    """Derivatives come from `diffeqsolve` and the chosen adjoint, which take the same steps."""
+    return eqx.filter_jvp(lambda p: integrator.with_diffrax(*p, size), primals, tangents)

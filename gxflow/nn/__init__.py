@@ -1,0 +1,1 @@
+"""Embeddings and networks. They know nothing of solvers or losses."""

@@ -1,0 +1,67 @@
+"""Layers that the networks share."""
+
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ..checks import float_dtype, is_concrete
+from ..storage import register
+
+
+@register
+class Dense(eqx.Module):
+    """An affine map of the last axis, computed in the type of its input."""
+
+    weight: Float[Array, "inputs outputs"]
+    bias: Float[Array, " outputs"]
+
+    def __init__(self, inputs: int, outputs: int, *, key: PRNGKeyArray, gain: float = 1.0) -> None:
+        self.weight = normal(key, (inputs, outputs), gain / inputs**0.5)
+        self.bias = normal(key, (outputs,), 0.0)
+
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        return x @ self.weight.astype(x.dtype) + self.bias.astype(x.dtype)
+
+
+def normal(key: PRNGKeyArray, shape: tuple[int, ...], scale: float) -> Array:
+    """Initial weights. Each new shape would compile a program, so draws come in few sizes."""
+    size = math.prod(shape)
+    if scale == 0:
+        return jax.device_put(np.zeros(shape, float_dtype()))
+    draws = jax.random.normal(key, (max(4 ** ((size.bit_length() + 1) // 2), 2**16),))
+    draws = np.asarray(draws) if is_concrete(draws) else draws
+    return jax.device_put(scale * draws[:size].reshape(shape))
+
+
+def normalize(x: Array) -> Array:
+    """Scale the last axis to a root mean square of 1, summing in at least float32."""
+    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    return (wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-6)).astype(x.dtype)
+
+
+def working_dtype(x: Array, compute_dtype: str | None) -> Any:
+    """The type that a net computes in.
+
+    Adaptive solves ask for the highest precision, because a step controller mistakes
+    rounding for truncation error; reduced precision gives way to that request.
+    """
+    if compute_dtype is None or jax.default_matmul_precision.value == "highest":
+        return jnp.promote_types(x.dtype, jnp.float32)
+    return compute_dtype
+
+
+def dtype_name(dtype: Any) -> str | None:
+    return None if dtype is None else jnp.dtype(dtype).name
+
+
+def check_one_sample(x: Array, shape: tuple[int, ...]) -> None:
+    if jnp.shape(x) != shape:
+        raise ValueError(
+            f"This net takes one sample of shape {shape}, not {jnp.shape(x)}. "
+            "Use jax.vmap for a batch."
+        )

@@ -1,0 +1,190 @@
+"""A patch network for images."""
+
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from ..checks import Shape, ShapeLike, as_optional_shape, as_shape, check_count
+from ..storage import register
+from .embeddings import Context
+from .layers import Dense, check_one_sample, dtype_name, normal, normalize, working_dtype
+
+_GROUPS = 4  # channel groups, each with its own mixing of the patches
+_SUMMARY = 8  # channels of each patch that the whole-image path reads and writes
+_TEMPLATE = 16  # channels of each patch that the context writes
+_MOST_PATCHES = 256
+
+
+@register
+class MixerBlock(eqx.Module):
+    """Three residual updates: from the whole image, between patches, and within each patch."""
+
+    gather: Dense
+    whole_up: Dense
+    whole_context: Dense
+    whole_down: Dense
+    scatter: Dense
+    mixing: Float[Array, "groups patches patches"]
+    modulation: Dense
+    up: Dense
+    down: Dense
+
+    def __init__(self, patches: int, width: int, context: int, *, key: PRNGKeyArray) -> None:
+        keys = jax.random.split(key, 7)
+        self.gather = Dense(width, _SUMMARY, key=keys[0])
+        self.whole_up = Dense(patches * _SUMMARY, 2 * width, key=keys[1])
+        self.whole_context = Dense(context, 2 * width, key=key, gain=0.0)
+        self.whole_down = Dense(2 * width, patches * _SUMMARY, key=keys[2])
+        self.scatter = Dense(_SUMMARY, width, key=keys[3], gain=0.3)
+        self.mixing = normal(keys[4], (_GROUPS, patches, patches), 0.5 / patches**0.5)
+        self.modulation = Dense(context, 4 * width, key=key, gain=0.0)
+        self.up = Dense(width, 2 * width, key=keys[5])
+        self.down = Dense(2 * width, width, key=keys[6], gain=0.5)
+
+    def __call__(self, h: Float[Array, "patches width"], context: Array) -> Array:
+        whole = self.whole_up(self.gather(normalize(h)).ravel()) + self.whole_context(context)
+        h += self.scatter(self.whole_down(jax.nn.silu(whole)).reshape(len(h), _SUMMARY))
+        scale_a, shift_a, scale_b, shift_b = jnp.split(self.modulation(context), 4)
+        groups = (normalize(h) * (1 + scale_a) + shift_a).reshape(len(h), _GROUPS, -1)
+        h += jnp.einsum("gnm,mgc->ngc", self.mixing.astype(h.dtype), groups).reshape(h.shape)
+        return h + self.down(jax.nn.silu(self.up(normalize(h) * (1 + scale_b) + shift_b)))
+
+
+@register
+class PatchMixer(eqx.Module):
+    """An image net in the style of MLP-Mixer (Tolstikhin et al. 2021). A new net outputs zero.
+
+    It is all matrix products, and each block has a narrow path that sees the whole image.
+
+    Args:
+        shape: `(height, width)` or `(height, width, channels)`.
+        width: The channels of each patch; a multiple of 4.
+        blocks: The number of blocks.
+        patch: The side of a patch. By default, the smallest that gives at most 64 patches.
+        cond_shape: The shape of a real condition.
+        classes: The number of labels, in place of `cond_shape`.
+        times: 1 for a field, `net(t, x, cond)`; 2 for a flow map, `net(t, x, cond, t_to)`.
+        frequencies: The number of Fourier frequencies for each time.
+        compute_dtype: A type such as `jnp.bfloat16` for the blocks. Weights and times
+            stay in float32.
+        key: Draws the initial weights.
+
+    Example:
+        ```python
+        net = gx.PatchMixer(shape=(28, 28), classes=10, key=jax.random.key(0))
+        velocity = net(0.5, jnp.ones((28, 28)), 7)
+        ```
+    """
+
+    context: Context
+    first: Dense
+    positions: Float[Array, "patches width"]
+    template: Dense
+    paint: Dense
+    blocks: tuple[MixerBlock, ...]
+    last_scale: Dense
+    last: Dense
+    gain: Dense
+    shape: Shape = eqx.field(static=True)
+    patch: int = eqx.field(static=True)
+    cond_shape: Shape | None = eqx.field(static=True)
+    classes: int | None = eqx.field(static=True)
+    compute_dtype: str | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        shape: ShapeLike,
+        width: int = 64,
+        blocks: int = 4,
+        *,
+        patch: int | None = None,
+        cond_shape: ShapeLike | None = None,
+        classes: int | None = None,
+        times: int = 1,
+        frequencies: int = 4,
+        compute_dtype: Any = None,
+        key: PRNGKeyArray,
+    ) -> None:
+        check_count(width, "width")
+        check_count(blocks, "blocks")
+        if width % _GROUPS:
+            raise ValueError(f"`width` must be a multiple of {_GROUPS}, not {width}.")
+        self.shape = as_shape(shape)
+        self.patch = _checked_patch(self.shape, patch)
+        self.cond_shape = as_optional_shape(cond_shape)
+        self.classes = classes
+        self.compute_dtype = dtype_name(compute_dtype)
+        patches = self.shape[0] * self.shape[1] // self.patch**2
+        values = math.prod(self.shape) // patches
+        context_key, first_key, position_key, paint_key, *keys = jax.random.split(key, blocks + 4)
+        self.context = Context(
+            width,
+            frequencies=frequencies,
+            times=times,
+            cond_shape=self.cond_shape,
+            classes=classes,
+            key=context_key,
+        )
+        self.first = Dense(values, width, key=first_key)
+        self.positions = normal(position_key, (patches, width), 0.5)
+        self.template = Dense(width, patches * _TEMPLATE, key=key, gain=0.0)
+        self.paint = Dense(_TEMPLATE, width, key=paint_key)
+        self.blocks = tuple(MixerBlock(patches, width, width, key=k) for k in keys)
+        self.last_scale = Dense(width, width, key=key, gain=0.0)
+        self.last = Dense(width, values, key=key, gain=0.0)
+        self.gain = Dense(width, values, key=key, gain=0.0)
+
+    def __call__(
+        self,
+        t: ArrayLike,
+        x: Float[Array, "*shape"],
+        cond: Array | None = None,
+        t_to: ArrayLike | None = None,
+    ) -> Float[Array, "*shape"]:
+        check_one_sample(x, self.shape)
+        precise_context = self.context(t, cond, t_to)
+        rows, columns, side = self.shape[0] // self.patch, self.shape[1] // self.patch, self.patch
+        patches = x.reshape(rows, side, columns, side, -1).swapaxes(1, 2).reshape(rows * columns, -1)
+        dtype = working_dtype(x, self.compute_dtype)
+        context = precise_context.astype(dtype)
+        h = self.first(patches.astype(dtype)) + self.positions.astype(dtype)
+        # A picture drawn from the context alone tells every patch what its label looks like.
+        h += self.paint(self.template(context).reshape(len(h), _TEMPLATE))
+        for block in self.blocks:
+            h = block(h, context)
+        out = self.last(normalize(h) * (1 + self.last_scale(context)))
+        out += self.gain(precise_context) * patches
+        return out.reshape(rows, columns, side, side, -1).swapaxes(1, 2).reshape(self.shape)
+
+
+def is_channels_first(shape: Shape) -> bool:
+    return len(shape) == 3 and shape[0] <= 4 < min(shape[1:])
+
+
+def _checked_patch(shape: Shape, patch: int | None) -> int:
+    if len(shape) not in (2, 3) or is_channels_first(shape):
+        raise ValueError(
+            f"Images must be (height, width) or (height, width, channels), not {shape}. "
+            "If the channels come first, move them last: images.transpose(0, 2, 3, 1)."
+        )
+    height, width = shape[:2]
+    if patch is None:
+        sides = [n for n in range(2, min(height, width) // 2 + 1) if height % n == width % n == 0]
+        counts = {n: height * width // n**2 for n in (1, *sides)}
+        patch = next((n for n in counts if counts[n] <= 64 and n > 1), max(counts))
+        if counts[patch] > _MOST_PATCHES:
+            raise ValueError(
+                f"Images of {height} x {width} do not divide into {_MOST_PATCHES} or fewer square "
+                "patches. Pad or crop them to sides that are multiples of 8."
+            )
+    check_count(patch, "patch")
+    if height % patch or width % patch:
+        raise ValueError(
+            f"Images of {height} x {width} do not divide into patches of {patch}. "
+            "Pad or crop them, or choose another `patch`."
+        )
+    return patch

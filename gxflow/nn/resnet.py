@@ -1,0 +1,126 @@
+"""A residual network for vectors."""
+
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from ..checks import Shape, ShapeLike, as_optional_shape, as_shape, check_count
+from ..storage import register
+from .embeddings import Context
+from .layers import Dense, check_one_sample, dtype_name, working_dtype
+
+
+@register
+class ResidualBlock(eqx.Module):
+    """`h + down(silu(up(h) * (1 + scale) + shift))`, with scale and shift from the context."""
+
+    up: Dense
+    down: Dense
+    scale: Dense
+    shift: Dense
+
+    def __init__(self, width: int, hidden: int, context: int, *, key: PRNGKeyArray) -> None:
+        up_key, down_key = jax.random.split(key)
+        self.up = Dense(width, hidden, key=up_key)
+        self.down = Dense(hidden, width, key=down_key, gain=0.5)
+        self.scale = Dense(context, hidden, key=key, gain=0.0)
+        self.shift = Dense(context, hidden, key=key, gain=0.0)
+
+    def __call__(self, h: Array, context: Array) -> Array:
+        modulated = self.up(h) * (1 + self.scale(context)) + self.shift(context)
+        return h + self.down(jax.nn.silu(modulated))
+
+
+@register
+class TimeDependentResNet(eqx.Module):
+    """Residual blocks modulated by Fourier features of time. A new net outputs zero.
+
+    Args:
+        shape: The shape of one sample, which the net flattens.
+        width: The size of the residual stream.
+        hidden: The size of each block's hidden layer.
+        blocks: The number of blocks.
+        cond_shape: The shape of a real condition.
+        classes: The number of labels, in place of `cond_shape`.
+        times: 1 for a field, `net(t, x, cond)`; 2 for a flow map, `net(t, x, cond, t_to)`.
+        frequencies: The number of Fourier frequencies for each time.
+        compute_dtype: A type such as `jnp.bfloat16` for the blocks. Weights and times
+            stay in float32.
+        key: Draws the initial weights.
+
+    Example:
+        ```python
+        net = gx.TimeDependentResNet(shape=(2,), key=jax.random.key(0))
+        velocity = net(0.5, jnp.ones(2), None)
+        ```
+    """
+
+    context: Context
+    first: Dense
+    blocks: tuple[ResidualBlock, ...]
+    last: Dense
+    gain: Dense
+    shape: Shape = eqx.field(static=True)
+    cond_shape: Shape | None = eqx.field(static=True)
+    classes: int | None = eqx.field(static=True)
+    compute_dtype: str | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        shape: ShapeLike,
+        width: int = 32,
+        hidden: int = 64,
+        blocks: int = 3,
+        *,
+        cond_shape: ShapeLike | None = None,
+        classes: int | None = None,
+        times: int = 1,
+        frequencies: int = 4,
+        compute_dtype: Any = None,
+        key: PRNGKeyArray,
+    ) -> None:
+        for name, value in {"width": width, "hidden": hidden, "blocks": blocks}.items():
+            check_count(value, name)
+        self.shape = as_shape(shape)
+        self.cond_shape = as_optional_shape(cond_shape)
+        self.classes = classes
+        self.compute_dtype = dtype_name(compute_dtype)
+        size = math.prod(self.shape)
+        inputs = size if self.cond_shape is None else size + math.prod(self.cond_shape)
+        context = max(16, width // 4)
+        context_key, first_key, *block_keys = jax.random.split(key, blocks + 2)
+        self.context = Context(
+            context,
+            frequencies=frequencies,
+            times=times,
+            cond_shape=self.cond_shape,
+            classes=classes,
+            key=context_key,
+        )
+        self.first = Dense(inputs, width, key=first_key)
+        self.blocks = tuple(ResidualBlock(width, hidden, context, key=k) for k in block_keys)
+        self.last = Dense(width, size, key=key, gain=0.0)
+        self.gain = Dense(context, size, key=key, gain=0.0)
+
+    def __call__(
+        self,
+        t: ArrayLike,
+        x: Float[Array, "*shape"],
+        cond: Array | None = None,
+        t_to: ArrayLike | None = None,
+    ) -> Float[Array, "*shape"]:
+        check_one_sample(x, self.shape)
+        context = self.context(t, cond, t_to)
+        flat = h = jnp.ravel(x)
+        if self.cond_shape is not None and cond is not None:
+            h = jnp.concatenate([flat, jnp.ravel(cond)])
+        dtype = working_dtype(x, self.compute_dtype)
+        h = self.first(h.astype(dtype))
+        for block in self.blocks:
+            h = block(h, context.astype(dtype))
+        # The direct term carries the noise that a stream narrower than the data cannot.
+        return (self.last(h) + self.gain(context) * flat).reshape(self.shape)

@@ -1,0 +1,174 @@
+"""Inductive Moment Matching (Zhou, Ermon and Song 2025), in gxflow's time: 0 is noise."""
+
+import abc
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+from ..kernels import Kernel, LaplaceKernel, LogKernel, RBFKernel, check_groups, group_mmd
+from ..models.fields import EulerParameterization, Parameterization
+from ..models.flow_map import FlowMap
+from ..paths import Path
+from .draws import Ends, can_pool, draw_ends, is_picture, jump_times, pooled
+from .method import Batch, FlowMapMethod, Loss
+
+_PAPER_START = 0.006
+_SHORTEST_JUMP = 1e-3
+
+
+class Decrement(eqx.Module):
+    """The paper's mapping `r(s, t)`: the slightly later time from which the target jumps."""
+
+    @abc.abstractmethod
+    def __call__(self, path: Path, t: ArrayLike, t_to: ArrayLike) -> Array:
+        """A time between `t` and `t_to`."""
+
+
+class TimeDecrement(Decrement):
+    """A constant `gap` in time, wide enough for a net that computes in bfloat16."""
+
+    gap: float = 0.01
+
+    def __call__(self, path: Path, t: ArrayLike, t_to: ArrayLike) -> Array:
+        return jnp.minimum(jnp.add(t, self.gap), t_to)
+
+
+class EtaDecrement(Decrement):
+    """A constant decrement of `160 / 2^k` in the noise-to-signal ratio, as in the paper."""
+
+    k: int = 12
+    smallest_gap: float = 1e-4
+
+    def __call__(self, path: Path, t: ArrayLike, t_to: ArrayLike) -> Array:
+        later = path.time_of_eta(jnp.maximum(path.eta(t) - 160 / 2**self.k, 0))
+        return jnp.minimum(jnp.maximum(later, jnp.add(t, self.smallest_gap)), t_to)
+
+
+class Matching(eqx.Module):
+    """A kernel, with the length and the weight that it has for each jump."""
+
+    kernel: eqx.AbstractVar[Kernel]
+
+    @abc.abstractmethod
+    def scales(self, path: Path, t: Array, gap: Array, out: Array, size: int) -> tuple[Array, Array]:
+        """The length and the weight, where the jump multiplies the net's `size` outputs by `out`."""
+
+
+class SmoothMatching(Matching):
+    """A wide Gaussian kernel. With no cusp at zero, it follows the mean and not the median."""
+
+    kernel: Kernel = eqx.field(default_factory=RBFKernel)
+
+    def scales(self, path: Path, t: Array, gap: Array, out: Array, size: int) -> tuple[Array, Array]:
+        return out * math.sqrt(size), out / gap
+
+
+class RobustMatching(Matching):
+    """A logarithmic kernel, under which the few huge errors of an image net cannot dominate."""
+
+    kernel: Kernel = eqx.field(default_factory=lambda: LogKernel(bandwidth=0.1))
+
+    def scales(self, path: Path, t: Array, gap: Array, out: Array, size: int) -> tuple[Array, Array]:
+        return gap * math.sqrt(size), gap / out
+
+
+class PaperMatching(Matching):
+    """The paper's Laplace kernel of length `size * out`, and its weight `w(t)`."""
+
+    a: int = 1
+    b: float = 4.0
+    kernel: Kernel = eqx.field(default_factory=LaplaceKernel)
+
+    def weight(self, path: Path, t: ArrayLike) -> Array:
+        """`sigmoid(b - l) l' alpha^a / (2 (alpha^2 + sigma^2))` with `l = 2 log(alpha / sigma)`."""
+        at = path.coefficients(t)
+        damping = at.sigma**2 + math.exp(-self.b) * at.alpha**2
+        return at.sigma * at.determinant * at.alpha ** (self.a - 1) / (damping * at.variance)
+
+    def scales(self, path: Path, t: Array, gap: Array, out: Array, size: int) -> tuple[Array, Array]:
+        return out * size, self.weight(path, t)
+
+
+class IMM(FlowMapMethod):
+    """Trains a `FlowMap` so that jumps from `t` and from a slightly later time agree in law.
+
+    The loss is the MMD between the two sets of landing points, within groups that share their
+    times. The defaults differ from the paper's, which give small modes too little weight;
+    `IMM.paper()` has its exact settings.
+
+    Attributes:
+        group_size: The samples that share their times. It must divide the batch size.
+        decrement: Chooses the later time.
+        matching: The kernel and weighting. By default `SmoothMatching()`, or for images
+            `RobustMatching()`.
+        path: For `train`, the new model's path.
+        parameterization: For `train`, the new model's parameterisation.
+        start: For `train`, the new model's earliest time.
+        uniform_times: Draw times uniformly, as the paper does, not crowded towards the noise.
+        pool: Average each path's end over the batch, as in `FlowMatching`.
+
+    Example:
+        ```python
+        x = gx.datasets.moons(jax.random.key(0), 2000)
+        fast = gx.train(x, key=jax.random.key(1), method=gx.IMM(), steps=200)
+        samples = fast.sample(jax.random.key(2), 100, steps=2)
+        ```
+    """
+
+    group_size: int = 4
+    decrement: Decrement = eqx.field(default_factory=TimeDecrement)
+    matching: Matching | None = None
+    path: Path | None = None
+    parameterization: Parameterization | None = None
+    start: float = 0.0
+    uniform_times: bool = False
+    pool: bool = True
+
+    @staticmethod
+    def paper(path: Path | None = None, *, k: int = 12, a: int = 1, b: float = 4.0) -> "IMM":
+        """The published objective: Euler's parameterisation on the straight path, or EDM's."""
+        return IMM(
+            decrement=EtaDecrement(k),
+            matching=PaperMatching(a, b),
+            path=path,
+            parameterization=EulerParameterization() if path is None else None,
+            start=_PAPER_START,
+            uniform_times=True,
+            pool=False,
+        )
+
+    def __call__(self, model: FlowMap, batch: Batch, key: PRNGKeyArray) -> Loss:
+        self.check(model)
+        ends_key, time_key = jax.random.split(key)
+        ends = draw_ends(model, batch, ends_key)
+        check_groups(len(ends.x1), self.group_size)
+        groups = len(ends.x1) // self.group_size
+        t, t_to = jump_times(time_key, groups, start=model.start, uniform=self.uniform_times)
+        if not self.uniform_times:
+            t_to = jnp.maximum(t_to, t + _SHORTEST_JUMP)
+        return self.at_times(model, ends, t, t_to, pool=self.pool and can_pool(model, batch, model.path)), {}
+
+    def at_times(self, model: FlowMap, ends: Ends, t: Array, t_to: Array, *, pool: bool = False) -> Array:
+        """The loss for given times, one pair for each group. A jump of no length adds nothing."""
+        path, field, size = model.path, model.field, math.prod(model.shape)
+        later = self.decrement(path, t, t_to)
+        each_t, each_later, each_to = (jnp.repeat(v, self.group_size) for v in (t, later, t_to))
+        xt = path.sample(each_t, ends.x0, ends.x1)
+        ends = pooled(path, each_t, ends) if pool else ends
+        # The DDIM step from xt towards x1, without its division by sigma.
+        x_later = path.sample(each_later, ends.x0, ends.x1)
+        codes = jax.vmap(lambda cond, _: field.encode(cond))(ends.cond, each_t)
+        landed = jax.vmap(field.jump)(each_t, xt, codes, each_to)
+        target = jax.vmap(field.jump)(each_later, x_later, codes, each_to)
+        target = jax.lax.stop_gradient(codes.masked(target, landed))
+
+        moves = later > t
+        out = jnp.abs(field.parameterization.coefficients(path, t, t_to)[1])
+        matching = self.matching or (RobustMatching() if is_picture(model) else SmoothMatching())
+        gap, out = (jnp.where(moves, jnp.maximum(v, 1e-7), 1) for v in (later - t, out))
+        length, weight = matching.scales(path, t, gap, out, size)
+        a, b = (v.reshape(len(t), -1, size) / length[:, None, None] for v in (landed, target))
+        return jnp.mean(jnp.where(moves, weight, 0) * group_mmd(a, b, matching.kernel))

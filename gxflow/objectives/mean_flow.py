@@ -1,0 +1,81 @@
+"""MeanFlow (Geng et al. 2025), in gxflow's time: 0 is noise."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ..models.fields import EulerParameterization, Parameterization
+from ..models.flow_map import FlowMap
+from ..paths import Path
+from .draws import can_pool, draw_ends, is_picture, jump_times, mean_square, pooled
+from .method import Batch, FlowMapMethod, Loss
+
+
+def mean_flow_errors(
+    model: FlowMap, t: Array, xt: Array, cond: Array | None, t_to: Array, velocity: Array
+) -> Float[Array, " n"]:
+    """How fast each landing point drifts as its start moves along `velocity`; it should not.
+
+    Under Euler's parameterisation the drift is `v + (t_to - t) du/dt - u`, so this regresses the
+    mean velocity `u` on `stop_gradient(v + (t_to - t) du/dt)`, as the paper does.
+    """
+
+    def residual(t: Array, xt: Array, cond: Array | None, t_to: Array, velocity: Array) -> Array:
+        code = model.field.encode(cond)
+        _, drift, output = jax.jvp(
+            lambda t, x: model.field.jump_and_output(t, x, code, t_to),
+            (t, xt),
+            (jnp.ones_like(t), velocity),
+            has_aux=True,
+        )
+        return output - jax.lax.stop_gradient(output + code.masked(drift, 0))
+
+    return mean_square(jax.vmap(residual)(t, xt, cond, t_to, velocity))
+
+
+class MeanFlow(FlowMapMethod):
+    """Trains a `FlowMap` on the identity between mean and instantaneous velocity, with one JVP.
+
+    The defaults differ from the paper's, which give small modes too little weight;
+    `MeanFlow.paper()` has its settings.
+
+    Attributes:
+        instantaneous: The share of rows whose jump has no length, which is flow matching.
+        power: Each squared error `q` is divided by `stop_gradient(q + 0.01)^power`. By default
+            0, or 1 for images.
+        path: For `train`, the new model's path.
+        parameterization: For `train`, the new model's parameterisation.
+        uniform_times: Draw times uniformly, not crowded towards the noise.
+        pool: Average each path's velocity over the batch, as in `FlowMatching`.
+    """
+
+    instantaneous: float = 0.25
+    power: float | None = None
+    path: Path | None = None
+    parameterization: Parameterization | None = None
+    uniform_times: bool = False
+    pool: bool = True
+
+    @staticmethod
+    def paper() -> "MeanFlow":
+        """The published objective, with uniform times."""
+        return MeanFlow(0.75, 1.0, None, EulerParameterization(), uniform_times=True, pool=False)
+
+    def __call__(self, model: FlowMap, batch: Batch, key: PRNGKeyArray) -> Loss:
+        self.check(model)
+        ends_key, time_key = jax.random.split(key)
+        ends, path = draw_ends(model, batch, ends_key), model.path
+        t, t_to = jump_times(
+            time_key,
+            len(ends.x1),
+            start=model.start,
+            instantaneous=self.instantaneous,
+            uniform=self.uniform_times,
+        )
+        xt = path.sample(t, ends.x0, ends.x1)
+        if self.pool and can_pool(model, batch, path):
+            ends = pooled(path, t, ends)
+        errors = mean_flow_errors(model, t, xt, ends.cond, t_to, path.velocity(t, ends.x0, ends.x1))
+        power = float(is_picture(model)) if self.power is None else self.power
+        loss = jnp.mean(errors / jax.lax.stop_gradient(errors + 0.01) ** power)
+        return loss, {"error": errors.mean()}

@@ -1,0 +1,178 @@
+"""Pictures. Each function returns the Matplotlib figure or axes that it drew."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+from jaxtyping import ArrayLike, PRNGKeyArray, UInt8
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from PIL import Image
+
+from .paths import Path
+from .storage.files import PathLike, atomic_write
+from .training.callbacks import Callback
+from .training.results import Result
+
+_DATA, _MODEL = "0.55", "tab:blue"
+
+
+def _axes(ax: Axes | None, size: tuple[float, float] = (4, 4)) -> Axes:
+    return plt.subplots(figsize=size, layout="constrained")[1] if ax is None else ax
+
+
+def _points(x: ArrayLike) -> np.ndarray:
+    x = np.asarray(x)
+    if x.ndim != 2 or x.shape[1] != 2:
+        raise ValueError(f"Pass points of shape (n, 2), not {x.shape}. For more columns, use `corner`.")
+    return x
+
+
+def _extent(values: np.ndarray) -> tuple[float, float]:
+    """A range that a few outliers cannot stretch."""
+    low, high = np.nanquantile(values, [0.002, 0.998])
+    margin = 0.1 * (high - low) or 0.5
+    return low - margin, high + margin
+
+
+def samples(x: ArrayLike, color: ArrayLike | None = None, *, ax: Axes | None = None) -> Axes:
+    """A scatter plot of 2-D points, coloured by a value such as their density."""
+    x, ax = _points(x), _axes(ax)
+    size = float(np.clip(1e4 / len(x), 0.5, 12))
+    ax.scatter(*x.T, c=None if color is None else np.asarray(color), s=size, linewidths=0, rasterized=True)
+    ax.set(xlim=_extent(x[:, 0]), ylim=_extent(x[:, 1]))
+    return ax
+
+
+def density(
+    model: Any,
+    around: ArrayLike | None = None,
+    *,
+    cond: ArrayLike | None = None,
+    resolution: int = 150,
+    ax: Axes | None = None,
+) -> Axes:
+    """A 2-D model's density, over the range of the points `around` or of its own samples."""
+    around = model.sample(jax.random.key(0), 2000, cond=cond) if around is None else around
+    ranges = [_extent(column) for column in _points(around).T]  # pyright: ignore[reportArgumentType]
+    grid = np.stack(np.meshgrid(*(np.linspace(*ends, resolution) for ends in ranges)), -1)
+    ax = _axes(ax)
+    values = np.exp(model.log_prob(grid, cond=cond))
+    ax.imshow(values, origin="lower", extent=(*ranges[0], *ranges[1]), aspect="auto")
+    return ax
+
+
+def snapshots(xs: ArrayLike, ts: Sequence[float] | Any, log_ps: ArrayLike | None = None) -> Figure:
+    """One panel for each time, from states `(n, times, 2)` as `trajectory` gives them."""
+    xs = np.asarray(xs)
+    if xs.ndim != 3 or xs.shape[1] != len(ts):
+        raise ValueError(f"Pass states of shape (n, {len(ts)}, 2), not {xs.shape}.")
+    figure = plt.figure(figsize=(2.4 * len(ts), 2.6), layout="constrained")
+    for index, ax in enumerate(figure.subplots(1, len(ts), sharey=True, squeeze=False)[0]):
+        samples(xs[:, index], None if log_ps is None else np.exp(np.asarray(log_ps)[:, index]), ax=ax)
+        ax.set(title=f"t = {ts[index]:.2g}", xlim=_extent(xs[..., 0]), ylim=_extent(xs[..., 1]))
+    return figure
+
+
+def path(path: Path, x0: Any, x1: Any, ts: Sequence[float] | Any, noise: Any = None) -> Figure:
+    """Snapshots of a probability path between paired source and data points."""
+    return snapshots(np.stack([path.sample(t, x0, x1, noise) for t in ts], 1), ts)
+
+
+def loss(history: Mapping[str, np.ndarray], *, ax: Axes | None = None) -> Axes:
+    """The training loss with its running mean, and any validation scores on a second axis."""
+    ax, steps, values = _axes(ax, (6, 3)), history["step"], history["loss"]
+    window = max(len(values) // 100, 1)
+    ax.plot(steps, values, color=_MODEL, alpha=0.2, linewidth=0.5)
+    ax.plot(steps[window - 1 :], np.convolve(values, np.ones(window) / window, "valid"), color=_MODEL)
+    ax.set(xlabel="step", ylabel="loss")
+    if "validation" in history:
+        second = ax.twinx()
+        second.plot(history["validation_step"], history["validation"], "o-", color="tab:orange")
+        second.set_ylabel("validation", color="tab:orange")
+    return ax
+
+
+def corner(samples: Any, data: Any = None, names: Sequence[str] | None = None) -> Figure:
+    """Every pair of columns and every marginal, with samples over data. Frames work too."""
+    if hasattr(samples, "columns"):
+        names = names or list(samples.select_dtypes("number").columns)
+        samples, data = (None if f is None else f[names].astype(float) for f in (samples, data))
+    sets = {"data": (data, _DATA), "samples": (samples, _MODEL)}
+    sets = {k: (np.asarray(x).reshape(len(x), -1), c) for k, (x, c) in sets.items() if x is not None}
+    ranges = [_extent(column) for column in np.concatenate([x for x, _ in sets.values()]).T]
+    size = len(ranges)
+    names = names or [f"x{i}" for i in range(size)]
+    figure = plt.figure(figsize=(max(1.8 * size, 4.5),) * 2, layout="constrained")
+    axes = figure.subplots(size, size, sharex="col", squeeze=False)
+    for (row, column), ax in np.ndenumerate(axes):
+        ax.set_visible(column <= row)
+        for label, (x, color) in sets.items():
+            if row == column:
+                ax.hist(x[:, row], 50, ranges[row], density=True, color=color, alpha=0.55, label=label)
+            elif column < row:
+                ax.scatter(*x[:3000, [column, row]].T, s=3, color=color, alpha=0.4, linewidths=0, rasterized=True)
+                ax.set_ylim(ranges[row])
+        ax.set_xlim(ranges[column])
+        ax.set(xlabel=names[column] if row == size - 1 else "", ylabel=names[row] if row and not column else "")
+        ax.tick_params(left=column < row, labelleft=column == 0 < row)
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="upper right")
+    return figure
+
+
+def tile(images: ArrayLike, columns: int | None = None) -> UInt8[np.ndarray, "height width ..."]:
+    """Images joined into one. uint8 stays as it is; floats are stretched to 0..255."""
+    images = np.asarray(images)
+    images = images[..., 0] if images.ndim == 4 and images.shape[-1] == 1 else images
+    if not (images.ndim == 3 or (images.ndim == 4 and images.shape[-1] in (3, 4))):
+        raise ValueError(
+            f"Pass images of shape (n, height, width) or with 3 or 4 channels last, not {images.shape}."
+        )
+    if images.dtype != np.uint8:
+        images = np.interp(images, np.nanquantile(images, [0.001, 0.999]), [0, 255])
+        images = np.nan_to_num(images).astype(np.uint8)
+    columns = columns or math.ceil(math.sqrt(len(images)))
+    images = np.concatenate([images, np.zeros_like(images, shape=(-len(images) % columns, *images.shape[1:]))])
+    return np.vstack([np.hstack(list(row)) for row in images.reshape(-1, columns, *images.shape[1:])])
+
+
+def grid(images: ArrayLike, columns: int | None = None, *, ax: Axes | None = None) -> Axes:
+    """A grid of images."""
+    picture = tile(images, columns)
+    ax = _axes(ax, (5, 5 * picture.shape[0] / picture.shape[1] + 0.3))
+    ax.imshow(picture, cmap="gray", vmin=0, vmax=255)
+    ax.set_axis_off()
+    return ax
+
+
+class Animation:
+    """Grids sampled from fixed noise at each stage of training, joined into a GIF.
+
+    Pass `animation.callback(every=...)` to training. The file is rewritten after each frame, and
+    the grids are kept in `frames`.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        key: PRNGKeyArray,
+        n: int = 100,
+        cond: ArrayLike | None = None,
+        columns: int | None = None,
+    ) -> None:
+        self.path, self.key, self.cond, self.columns = path, key, cond, columns
+        self.n = n if cond is None or not np.ndim(cond) else len(np.asarray(cond))
+        self.frames: list[np.ndarray] = []
+
+    def callback(self, every: int) -> Callback:
+        return Callback(self.add_frame, every)
+
+    def add_frame(self, result: Result) -> None:
+        self.frames.append(tile(result.model.sample(self.key, self.n, cond=self.cond), self.columns))
+        first, *rest = map(Image.fromarray, self.frames)
+        with atomic_write(self.path) as file:
+            first.save(file, "GIF", save_all=True, append_images=rest, duration=200, loop=0)

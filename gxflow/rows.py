@@ -1,0 +1,158 @@
+"""Running a compiled function over any number of rows, in bounded memory.
+
+A plain call is cut into chunks of a few fixed sizes, so a new row count compiles nothing.
+A traced call is one program. Each row's key depends on its index alone, so both give the
+same numbers.
+"""
+
+import math
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+
+from .checks import Shape, is_tracing
+
+_BLOCKS_PER_CHUNK = 8
+
+
+class Rows(eqx.Module):
+    """Rows of `data`, each with a key. The first `count` are real and the rest are padding."""
+
+    data: PyTree[Array]
+    keys: PRNGKeyArray
+    count: Int[Array, ""]
+    width: int = eqx.field(static=True)  # how many rows to work on at a time
+
+    def map(self, function: Callable[..., PyTree], *rows: PyTree[Array]) -> PyTree[Array]:
+        """Like `vmap(function)(*rows)`, but holding only `width` rows' work at once."""
+        return in_blocks(function, self.width, *rows)
+
+
+def fold_each(keys: PRNGKeyArray, purpose: int) -> PRNGKeyArray:
+    """Independent keys for one `purpose`, from the rows' keys."""
+    return jax.vmap(jax.random.fold_in, (0, None))(keys, purpose)
+
+
+def in_blocks(function: Callable[..., PyTree], width: int, *rows: PyTree[Array]) -> PyTree[Array]:
+    size = jax.tree.leaves(rows)[0].shape[0]
+    if jax.export.is_symbolic_dim(size) or size <= width:
+        return jax.vmap(function)(*rows)
+    # Padding to whole blocks keeps `lax.map` from compiling a second copy for the rest.
+    padded = jnp.minimum(jnp.arange(size + -size % width), size - 1)
+    blocks = jax.tree.map(lambda a: a[padded], rows)
+    results = jax.lax.map(lambda row: function(*row), blocks, batch_size=width)
+    return jax.tree.map(lambda a: a[:size], results)
+
+
+def block_width(numbers: int, passes: int = 1) -> int:
+    """How many rows fill a CPU's cache or a GPU, at `passes` net evaluations for each row."""
+    budget = 2**10 if jax.default_backend() == "cpu" else 2**17
+    rows = budget // (max(passes, 2) * max(numbers // 64, 1))
+    return 2 ** int(math.log2(max(rows, 2)))
+
+
+def over_rows(
+    compute: Callable[[Any, Rows], PyTree[Array]],
+    shared: PyTree,
+    data: PyTree,
+    *,
+    key: PRNGKeyArray | None,
+    batch: Shape,
+    width: int,
+    skips_padding: bool = False,
+) -> PyTree[Array]:
+    """Call `compute(shared, rows)` on `data`, whose leaves have the leading axes `batch`.
+
+    Set `skips_padding` if `compute` spends nothing on rows past `rows.count`: it is then
+    given several blocks at a time.
+    """
+    size = math.prod(batch)
+    data = jax.tree.map(lambda a: a.reshape(size, *a.shape[len(batch) :]), data)
+    if is_tracing():
+        # With no threads of ours, XLA needs wider blocks to share each one between cores.
+        width = width * 4 if jax.default_backend() == "cpu" else width
+        width = width if jax.export.is_symbolic_dim(size) else min(width, max(size, 1))
+        results = _run(compute, shared, data, key, 0, jnp.asarray(size, 'int32'), size, width)
+    else:
+        results = _in_chunks(compute, shared, data, key, size, width, skips_padding)
+    return jax.tree.map(lambda a: _on_device(a.reshape(batch + a.shape[1:])), results)
+
+
+def _on_device(array: Any) -> Array:
+    return jax.device_put(array) if isinstance(array, np.ndarray) else array
+
+
+@eqx.filter_jit
+def _run(
+    compute: Callable[[Any, Rows], PyTree[Array]],
+    shared: PyTree,
+    data: PyTree,
+    key: PRNGKeyArray | None,
+    start: Any,
+    count: Any,
+    size: int,
+    width: int,
+) -> PyTree[Array]:
+    # Callers that need randomness have demanded a key; the others never read these.
+    key = jax.random.key(0) if key is None else key
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, start + jnp.arange(size))
+    return compute(shared, Rows(data, keys, count, width))
+
+
+def _in_chunks(
+    compute: Callable[[Any, Rows], PyTree[Array]],
+    shared: PyTree,
+    data: PyTree,
+    key: PRNGKeyArray | None,
+    size: int,
+    width: int,
+    skips_padding: bool,
+) -> PyTree[np.ndarray]:
+    blocks = _BLOCKS_PER_CHUNK if skips_padding else 1
+    while width >= 64 and size <= width // 16 * 2:
+        width //= 16
+    width, capacity = (1, 1) if size == 1 else (width, width * blocks)
+    threads = _cores() if jax.default_backend() == "cpu" else 1
+    # Chunks of equal length keep every core busy to the end.
+    chunks = min(threads * math.ceil(size / (capacity * threads)), math.ceil(size / width))
+    length = math.ceil(size / chunks) if size else 1
+
+    def arguments(start: int) -> tuple:
+        count = min(length, size - start)
+        chunk = jax.tree.map(lambda a: _pad(a[start : start + count], capacity), data)
+        return compute, shared, chunk, key, np.int32(start), np.int32(count), capacity, width
+
+    def run(function: Callable, start: int) -> PyTree[np.ndarray]:
+        results = function(*arguments(start))
+        return jax.tree.map(lambda a: np.asarray(a)[: min(length, size - start)], results)
+
+    if chunks <= 1:
+        return run(_run, 0)
+    # JAX's settings belong to a thread, so compile here and only execute in the workers.
+    compiled = _run.lower(*arguments(0)).compile()  # pyright: ignore[reportFunctionMemberAccess]
+    x64 = jax.enable_x64.value
+
+    def work(start: int) -> PyTree[np.ndarray]:
+        with jax.enable_x64(x64):
+            return run(compiled, start)
+
+    with ThreadPoolExecutor(threads) as pool:
+        parts = list(pool.map(work, range(0, size, length)))
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+def _pad(rows: np.ndarray, capacity: int) -> np.ndarray:
+    padded = np.zeros((capacity, *rows.shape[1:]), rows.dtype)
+    padded[: len(rows)] = rows
+    return padded
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

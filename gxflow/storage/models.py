@@ -1,0 +1,53 @@
+"""Saving and loading models."""
+
+from typing import Any
+
+import jax
+from jaxtyping import PyTree
+
+from . import files, trees
+from .files import PathLike
+
+
+def save(path: PathLike, model: PyTree) -> None:
+    """Write a model, or any pytree of registered modules, to one safetensors file.
+
+    An existing file is replaced only once the new one is whole. In a job of several
+    processes, only the first writes.
+    """
+    if jax.process_index() == 0:
+        files.write(path, {"kind": "model", "model": trees.describe(model)}, trees.arrays_of(model))
+
+
+def load(path: PathLike, *, like: PyTree = None) -> Any:
+    """Read a model written by `save`, or the model so far from a checkpoint.
+
+    Loading runs no code from the file and imports nothing that the file names.
+
+    Args:
+        path: The file.
+        like: Needed only if the model holds classes or functions of your own that are not
+            registered: a model of the same structure, or the part (your net) that holds them.
+    """
+    header, arrays = files.read(path)
+    if header["kind"] == "checkpoint":
+        prefix = header["model_prefix"]
+        arrays = {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
+    description = header["model"]
+    if like is None:
+        return trees.rebuild(description, arrays, {})
+    named: dict[str, list] = {}
+    whole = _class_of(trees.describe(like, named)) == _class_of(description)
+    filled = trees.fill(like, arrays) if whole else None
+    # Two lambdas share a name, so only their places in a whole model tell them apart.
+    extra = {name: items[0] for name, items in named.items() if len(set(map(id, items))) == 1}
+    try:
+        return trees.rebuild(description, arrays, extra)
+    except trees.UnregisteredError:
+        if not whole:
+            raise
+        return filled
+
+
+def _class_of(description: Any) -> Any:
+    return description.get("class") if isinstance(description, dict) else None

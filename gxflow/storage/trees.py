@@ -1,0 +1,153 @@
+"""A pytree as named arrays and a JSON description of everything else."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from ..checks import is_key
+from .registry import lookup, name_of
+
+
+class UnregisteredError(ValueError):
+    """A file names a class or function that `register` has not been given."""
+
+
+@dataclasses.dataclass
+class _Slot:
+    name: str
+    array: Any
+
+
+def _name(path: tuple) -> str:
+    return jax.tree_util.keystr(path).lstrip(".") or "value"
+
+
+def arrays_of(tree: PyTree) -> dict[str, np.ndarray]:
+    """The tree's arrays on the host, named by their paths."""
+    return {
+        _name(path): np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+        for path, leaf in jax.tree.leaves_with_path(tree)
+        if eqx.is_array(leaf)
+    }
+
+
+def fill(like: PyTree, arrays: dict[str, np.ndarray]) -> PyTree:
+    """`like`, with its arrays replaced by those of the same names."""
+    expected = {name: array.shape for name, array in arrays_of(like).items()}
+    found = {name: array.shape for name, array in arrays.items()}
+    for name in sorted(expected.keys() | found.keys()):
+        if expected.get(name) != found.get(name):
+            raise ValueError(
+                f"The shape of `{name}` is {found.get(name, 'missing')} in the file but "
+                f"{expected.get(name, 'missing')} here. Build it as it was when it was saved."
+            )
+
+    def replace(path: tuple, leaf: Any) -> Any:
+        return _restore(arrays[_name(path)], _kind(leaf)) if eqx.is_array(leaf) else leaf
+
+    return jax.tree.map_with_path(replace, like)
+
+
+def describe(tree: PyTree, named: dict[str, list] | None = None) -> Any:
+    """The tree as JSON values. Each class and function met is added to `named`."""
+    named = {} if named is None else named
+
+    def mention(item: Any) -> str:
+        named.setdefault(name_of(item), []).append(item)
+        return name_of(item)
+
+    def walk(node: Any) -> Any:
+        if node is None or type(node) in (bool, int, float, str):
+            return node
+        if isinstance(node, np.generic):
+            return node.item()
+        if isinstance(node, _Slot):
+            return {"array": node.name, "shape": list(node.array.shape), **_kind(node.array)}
+        if isinstance(node, eqx.Module):
+            fields = {f.name: walk(getattr(node, f.name, None)) for f in dataclasses.fields(node)}
+            return {"class": mention(type(node)), "fields": fields}
+        if type(node) is list:
+            return [walk(item) for item in node]
+        if type(node) is tuple:
+            return {"tuple": [walk(item) for item in node]}
+        if type(node) is dict:
+            return {"dict": [[walk(key), walk(item)] for key, item in node.items()]}
+        if isinstance(node, np.dtype):
+            return {"dtype": node.name}
+        return {"function": mention(node)} if callable(node) else {"object": name_of(node)}
+
+    def slot(path: tuple, leaf: Any) -> Any:
+        return _Slot(_name(path), leaf) if eqx.is_array(leaf) else leaf
+
+    return walk(jax.tree.map_with_path(slot, tree))
+
+
+def rebuild(description: Any, arrays: dict[str, np.ndarray], extra: dict[str, Any]) -> PyTree:
+    """The inverse of `describe`. Names resolve to `extra` and then to the registry."""
+
+    def resolve(name: str) -> Any:
+        item = extra.get(name) or lookup(name)
+        if item is None:
+            raise UnregisteredError(
+                f"The file holds a `{name}`, which gxflow does not know. Call `gx.register` on it "
+                "before loading, or pass `like=` a model, or the part of one, that holds it."
+            )
+        return item
+
+    def walk(node: Any) -> Any:
+        match node:
+            case list():
+                return [walk(item) for item in node]
+            case {"array": name}:
+                return _restore(arrays[name], node)
+            case {"class": name, "fields": fields}:
+                return _instance(resolve(name), {key: walk(item) for key, item in fields.items()})
+            case {"tuple": items}:
+                return tuple(walk(items))
+            case {"dict": items}:
+                return dict(walk(items))
+            case {"dtype": name}:
+                return jnp.dtype(name)
+            case {"function": name}:
+                return resolve(name)
+            case {"object": name}:
+                raise UnregisteredError(
+                    f"The file's model holds a `{name}`, which cannot be rebuilt from a file. "
+                    "Pass `like=` a model of the same structure."
+                )
+        return node
+
+    return walk(description)
+
+
+def _instance(cls: Any, fields: dict[str, Any]) -> eqx.Module:
+    if not (isinstance(cls, type) and issubclass(cls, eqx.Module)):
+        raise ValueError(f"The file uses `{name_of(cls)}` as a module class, which it is not.")
+    expected = {field.name for field in dataclasses.fields(cls)}
+    if expected != fields.keys():
+        raise ValueError(
+            f"`{cls.__name__}` has changed since the file was written, in the fields "
+            f"{sorted(expected ^ fields.keys())}. Load it with the definition that saved it."
+        )
+    # As when JAX unflattens a module: the fields are set without running __init__.
+    instance = object.__new__(cls)
+    for name, value in fields.items():
+        object.__setattr__(instance, name, value)
+    return instance
+
+
+def _kind(array: Any) -> dict[str, Any]:
+    if is_key(array):
+        return {"key": str(jax.random.key_impl(array))}
+    return {} if isinstance(array, jax.Array) else {"numpy": True}
+
+
+def _restore(array: np.ndarray, kind: dict[str, Any]) -> Any:
+    if "key" in kind:
+        return jax.random.wrap_key_data(jax.device_put(array), impl=kind["key"])
+    return array if "numpy" in kind else jax.device_put(array)

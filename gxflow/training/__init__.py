@@ -1,0 +1,1 @@
+"""The generic training loop, for any Equinox model. It knows nothing of flows."""
