@@ -91,7 +91,10 @@ class OptimalTransport(Coupling):
             x0, x1, cond = jax.tree.map(np.asarray, (x0, x1, cond))
             parts = (slice(a, b) for a, b in itertools.pairwise(edges))
             return np.concatenate(
-                [_assignment(x0[p], x1[p], None if cond is None else cond[p], p.start) for p in parts]
+                [
+                    _assignment(x0[p], x1[p], None if cond is None else cond[p], p.start)
+                    for p in parts
+                ]
             )
 
         flat = jax.lax.stop_gradient(jax.tree.map(lambda a: a.reshape(size, -1), (x0, x1, cond)))
@@ -120,7 +123,7 @@ class Sinkhorn(Coupling):
     def pair(self, key: PRNGKeyArray, x0: Array, x1: Array, cond: Array | None) -> Array:
         flat = jax.tree.map(lambda a: a.reshape(len(a), -1), (x0, x1, cond))
         with jax.default_matmul_precision("highest"):
-            cost = jax.lax.stop_gradient(_costs(*flat, jnp))
+            cost = jax.lax.stop_gradient(_costs(*flat, xp=jnp))
 
         def iterate(carry: tuple) -> tuple:
             count, potential, epsilon, _ = carry

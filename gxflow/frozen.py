@@ -16,9 +16,11 @@ class Frozen(eqx.Module):
 def trainable(model: PyTree) -> PyTree[bool]:
     """A filter for `eqx.partition`: true at each floating-point array that is not `Frozen`."""
     return jax.tree.map(
-        lambda node: jax.tree.map(lambda _: False, node)
-        if isinstance(node, Frozen)
-        else eqx.is_inexact_array(node),
+        lambda node: (
+            jax.tree.map(lambda _: False, node)
+            if isinstance(node, Frozen)
+            else eqx.is_inexact_array(node)
+        ),
         model,
         is_leaf=lambda node: isinstance(node, Frozen),
     )

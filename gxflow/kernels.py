@@ -1,6 +1,7 @@
 """Kernels, and the maximum mean discrepancy between groups of samples."""
 
 import abc
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -124,6 +125,6 @@ def mmd(
 
 
 @eqx.filter_jit
-def _mean_mmd(a: Array, b: Array, groups: int, kernel: Kernel) -> Float[Array, ""]:
+def _mean_mmd(a: Any, b: Any, groups: int, kernel: Kernel) -> Float[Array, ""]:
     a, b = (v.astype(float).reshape(groups, len(v) // groups, -1) for v in (a, b))
     return group_mmd(a, b, kernel).mean()

@@ -1,6 +1,6 @@
 """Comparing samples with data. These run on the host, in NumPy, and cannot be traced."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ from .checks import as_key, as_numbers, check_finite
 _LARGEST_EXACT = 20_000
 
 
-def _as_rows(a: ArrayLike, b: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+def _as_rows(a: Any, b: Any) -> tuple[np.ndarray, np.ndarray]:
     a, b = as_numbers(a, "a").astype(float), as_numbers(b, "b").astype(float)
     if not (a.ndim and b.ndim) or a.shape[1:] != b.shape[1:] or min(len(a), len(b)) < 2:
         raise ValueError(f"Pass two sets of samples of one shape, not {a.shape} and {b.shape}.")
@@ -76,7 +76,9 @@ def frechet_distance(a: ArrayLike, b: ArrayLike) -> float:
     values, vectors = np.linalg.eigh(first)
     root = vectors * np.sqrt(values.clip(0))
     shared = np.sqrt(np.linalg.eigvalsh(root.T @ second @ root).clip(0)).sum()
-    return float(max(np.sum((a.mean(0) - b.mean(0)) ** 2) + np.trace(first + second) - 2 * shared, 0))
+    return float(
+        max(np.sum((a.mean(0) - b.mean(0)) ** 2) + np.trace(first + second) - 2 * shared, 0)
+    )
 
 
 class Calibration(NamedTuple):

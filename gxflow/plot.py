@@ -27,7 +27,9 @@ def _axes(ax: Axes | None, size: tuple[float, float] = (4, 4)) -> Axes:
 def _points(x: ArrayLike) -> np.ndarray:
     x = np.asarray(x)
     if x.ndim != 2 or x.shape[1] != 2:
-        raise ValueError(f"Pass points of shape (n, 2), not {x.shape}. For more columns, use `corner`.")
+        raise ValueError(
+            f"Pass points of shape (n, 2), not {x.shape}. For more columns, use `corner`."
+        )
     return x
 
 
@@ -42,7 +44,9 @@ def samples(x: ArrayLike, color: ArrayLike | None = None, *, ax: Axes | None = N
     """A scatter plot of 2-D points, coloured by a value such as their density."""
     x, ax = _points(x), _axes(ax)
     size = float(np.clip(1e4 / len(x), 0.5, 12))
-    ax.scatter(*x.T, c=None if color is None else np.asarray(color), s=size, linewidths=0, rasterized=True)
+    ax.scatter(
+        *x.T, c=None if color is None else np.asarray(color), s=size, linewidths=0, rasterized=True
+    )
     ax.set(xlim=_extent(x[:, 0]), ylim=_extent(x[:, 1]))
     return ax
 
@@ -72,7 +76,9 @@ def snapshots(xs: ArrayLike, ts: Sequence[float] | Any, log_ps: ArrayLike | None
         raise ValueError(f"Pass states of shape (n, {len(ts)}, 2), not {xs.shape}.")
     figure = plt.figure(figsize=(2.4 * len(ts), 2.6), layout="constrained")
     for index, ax in enumerate(figure.subplots(1, len(ts), sharey=True, squeeze=False)[0]):
-        samples(xs[:, index], None if log_ps is None else np.exp(np.asarray(log_ps)[:, index]), ax=ax)
+        samples(
+            xs[:, index], None if log_ps is None else np.exp(np.asarray(log_ps)[:, index]), ax=ax
+        )
         ax.set(title=f"t = {ts[index]:.2g}", xlim=_extent(xs[..., 0]), ylim=_extent(xs[..., 1]))
     return figure
 
@@ -87,7 +93,9 @@ def loss(history: Mapping[str, np.ndarray], *, ax: Axes | None = None) -> Axes:
     ax, steps, values = _axes(ax, (6, 3)), history["step"], history["loss"]
     window = max(len(values) // 100, 1)
     ax.plot(steps, values, color=_MODEL, alpha=0.2, linewidth=0.5)
-    ax.plot(steps[window - 1 :], np.convolve(values, np.ones(window) / window, "valid"), color=_MODEL)
+    ax.plot(
+        steps[window - 1 :], np.convolve(values, np.ones(window) / window, "valid"), color=_MODEL
+    )
     ax.set(xlabel="step", ylabel="loss")
     if "validation" in history:
         second = ax.twinx()
@@ -102,7 +110,9 @@ def corner(samples: Any, data: Any = None, names: Sequence[str] | None = None) -
         names = names or list(samples.select_dtypes("number").columns)
         samples, data = (None if f is None else f[names].astype(float) for f in (samples, data))
     sets = {"data": (data, _DATA), "samples": (samples, _MODEL)}
-    sets = {k: (np.asarray(x).reshape(len(x), -1), c) for k, (x, c) in sets.items() if x is not None}
+    sets = {
+        k: (np.asarray(x).reshape(len(x), -1), c) for k, (x, c) in sets.items() if x is not None
+    }
     ranges = [_extent(column) for column in np.concatenate([x for x, _ in sets.values()]).T]
     size = len(ranges)
     names = names or [f"x{i}" for i in range(size)]
@@ -112,12 +122,30 @@ def corner(samples: Any, data: Any = None, names: Sequence[str] | None = None) -
         ax.set_visible(column <= row)
         for label, (x, color) in sets.items():
             if row == column:
-                ax.hist(x[:, row], 50, ranges[row], density=True, color=color, alpha=0.55, label=label)
+                ax.hist(
+                    x[:, row],
+                    50,
+                    range=ranges[row],
+                    density=True,
+                    color=color,
+                    alpha=0.55,
+                    label=label,
+                )
             elif column < row:
-                ax.scatter(*x[:3000, [column, row]].T, s=3, color=color, alpha=0.4, linewidths=0, rasterized=True)
+                ax.scatter(
+                    *x[:3000, [column, row]].T,
+                    s=3,
+                    color=color,
+                    alpha=0.4,
+                    linewidths=0,
+                    rasterized=True,
+                )
                 ax.set_ylim(ranges[row])
         ax.set_xlim(ranges[column])
-        ax.set(xlabel=names[column] if row == size - 1 else "", ylabel=names[row] if row and not column else "")
+        ax.set(
+            xlabel=names[column] if row == size - 1 else "",
+            ylabel=names[row] if row and not column else "",
+        )
         ax.tick_params(left=column < row, labelleft=column == 0 < row)
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="upper right")
     return figure
@@ -129,14 +157,18 @@ def tile(images: ArrayLike, columns: int | None = None) -> UInt8[np.ndarray, "he
     images = images[..., 0] if images.ndim == 4 and images.shape[-1] == 1 else images
     if not (images.ndim == 3 or (images.ndim == 4 and images.shape[-1] in (3, 4))):
         raise ValueError(
-            f"Pass images of shape (n, height, width) or with 3 or 4 channels last, not {images.shape}."
+            f"Pass images of shape (n, height, width) or (n, height, width, 3), not {images.shape}."
         )
     if images.dtype != np.uint8:
         images = np.interp(images, np.nanquantile(images, [0.001, 0.999]), [0, 255])
         images = np.nan_to_num(images).astype(np.uint8)
     columns = columns or math.ceil(math.sqrt(len(images)))
-    images = np.concatenate([images, np.zeros_like(images, shape=(-len(images) % columns, *images.shape[1:]))])
-    return np.vstack([np.hstack(list(row)) for row in images.reshape(-1, columns, *images.shape[1:])])
+    images = np.concatenate(
+        [images, np.zeros_like(images, shape=(-len(images) % columns, *images.shape[1:]))]
+    )
+    return np.vstack(
+        [np.hstack(list(row)) for row in images.reshape(-1, columns, *images.shape[1:])]
+    )
 
 
 def grid(images: ArrayLike, columns: int | None = None, *, ax: Axes | None = None) -> Axes:
@@ -172,7 +204,9 @@ class Animation:
         return Callback(self.add_frame, every)
 
     def add_frame(self, result: Result) -> None:
-        self.frames.append(tile(result.model.sample(self.key, self.n, cond=self.cond), self.columns))
+        self.frames.append(
+            tile(result.model.sample(self.key, self.n, cond=self.cond), self.columns)
+        )
         first, *rest = map(Image.fromarray, self.frames)
         with atomic_write(self.path) as file:
             first.save(file, "GIF", save_all=True, append_images=rest, duration=200, loop=0)

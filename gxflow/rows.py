@@ -73,13 +73,13 @@ def over_rows(
     Set `skips_padding` if `compute` spends nothing on rows past `rows.count`: it is then
     given several blocks at a time.
     """
-    size = math.prod(batch)
+    size: Any = math.prod(batch)  # symbolic under `jax.export`
     data = jax.tree.map(lambda a: a.reshape(size, *a.shape[len(batch) :]), data)
     if is_tracing():
         # With no threads of ours, XLA needs wider blocks to share each one between cores.
         width = width * 4 if jax.default_backend() == "cpu" else width
         width = width if jax.export.is_symbolic_dim(size) else min(width, max(size, 1))
-        results = _run(compute, shared, data, key, 0, jnp.asarray(size, 'int32'), size, width)
+        results = _run(compute, shared, data, key, 0, jnp.asarray(size, "int32"), size, width)
     else:
         results = _in_chunks(compute, shared, data, key, size, width, skips_padding)
     return jax.tree.map(lambda a: _on_device(a.reshape(batch + a.shape[1:])), results)

@@ -57,7 +57,9 @@ def fit_columns(
     parts: list[Transform] = []
     if bounds is not None:
         parts.append(_fit_bounds(rows, bounds, lowest, highest, names))
-        rows = np.where(np.isnan(rows), np.nan, jax.jit(Bounded.forward)(parts[0], rows)).astype(float)
+        rows = np.where(np.isnan(rows), np.nan, jax.jit(Bounded.forward)(parts[0], rows)).astype(
+            float
+        )
     if shared_scale:
         parts.append(fit_shared_scale(np.where(np.isnan(rows), np.nanmean(rows, 0), rows)))
     else:
@@ -65,7 +67,10 @@ def fit_columns(
         center, width = np.array(fits, float_dtype()).T.reshape(2, *x.shape[1:])
         rows = np.arcsinh((rows - center) / width)
         spread = np.nanstd(rows, 0)
-        parts += [Asinh(center, width), Standardize(np.nanmean(rows, 0), np.where(spread > 0, spread, 1))]
+        parts += [
+            Asinh(center, width),
+            Standardize(np.nanmean(rows, 0), np.where(spread > 0, spread, 1)),
+        ]
     return ConstantColumns(Chain(parts), constant, lowest) if constant.any() else Chain(parts)
 
 
@@ -92,8 +97,8 @@ def _check_resolution(
         index, name = _column(lost, names)
         raise ValueError(
             f"Column {name} varies by {spread[index]:.3g} around {size[index]:.3g}, which "
-            f"{info.dtype} cannot resolve. Subtract its mean and rescale it, or enable float64 with "
-            "jax.config.update('jax_enable_x64', True)."
+            f"{info.dtype} cannot resolve. Subtract its mean and rescale it, or enable float64 "
+            "with jax.config.update('jax_enable_x64', True)."
         )
 
 
@@ -133,24 +138,29 @@ def _fit_asinh(column: np.ndarray) -> tuple[float, float]:
     """The centre and width that make a column most nearly normal (a Johnson SU fit).
 
     Likelihood alone would squeeze a small, distant mode into a spike that is hard to learn,
-    so a candidate also pays for the height of its sharpest peak.
+    so a candidate also pays for how far its sharpest peak stands above its usual density.
     """
     values = np.sort(column[~np.isnan(column)])
     size, spread = len(values), values.std()
-    if size < 2 * _TAIL_POINTS or not spread > 0:
-        return values.mean(), _NEARLY_LINEAR * (spread or 1.0)
+    if values[0] == values[-1]:
+        return values[0], 1.0
+    # Tails no heavier than a normal's need no taming, and several modes often look like that.
+    if size < 2 * _TAIL_POINTS or np.mean(((values - values.mean()) / spread) ** 4) < 3:
+        return values.mean(), _NEARLY_LINEAR * spread
     # Every extreme value and a summary of the rest, each weighted by the rows it stands for.
     body = np.linspace(_TAIL_POINTS, size - _TAIL_POINTS, _BODY_POINTS).astype(int)
     edges = np.unique(np.r_[:_TAIL_POINTS, body, size - _TAIL_POINTS : size + 1])
     points, weights = values[(edges[:-1] + edges[1:] - 1) // 2], np.diff(edges) / size
-    levels = np.linspace(0.01, 0.99, min(33, size // 12))
+    levels = np.linspace(0.005, 0.995, np.clip(size // 25, 5, 100))
     quantiles, first = np.unique(np.quantile(values, levels, method="nearest"), return_index=True)
 
     typical = np.ptp(np.quantile(values, [0.1, 0.9])) / 2.56 or spread
     outside = typical * np.array([0.1, 0.3, 1, 3])
     inside = np.quantile(values, [0, 0.02, 0.1, 0.25, 0.4, 0.5, 0.6, 0.75, 0.9, 0.98, 1])
     centers = np.r_[values[0] - outside, inside, values[-1] + outside]
-    center, width = (a.reshape(-1, 1) for a in np.meshgrid(centers, typical * 2.0 ** np.arange(-14, 5)))
+    center, width = (
+        a.reshape(-1, 1) for a in np.meshgrid(centers, typical * 2.0 ** np.arange(-14, 5))
+    )
     # Narrower than the gaps between nearby values, a candidate would fit rounding or an atom.
     distinct = np.unique(points)
     resolved = width[:, 0] >= np.sort(np.abs(distinct - center), 1)[:, min(2, len(distinct) - 1)]
@@ -161,8 +171,9 @@ def _fit_asinh(column: np.ndarray) -> tuple[float, float]:
     log_spread = np.log((z - (z @ weights)[:, None]) ** 2 @ weights) / 2
     likelihood = -log_spread - np.log(np.hypot(points - center, width)) @ weights
     steps = np.diff(np.arcsinh((quantiles - center) / width))
-    peak = np.log(np.max(np.diff(levels[first]) / steps, 1, initial=1e-9)) + log_spread
+    density = np.log(np.diff(levels[first]) / steps) if steps.size else np.zeros_like(width)
+    peak = density.max(1) - np.median(density, 1)
     worthwhile = likelihood > likelihood[0] + 0.02 + 3 / size
     worthwhile[0] = True
-    best = np.where(worthwhile, likelihood - peak / 2, -np.inf).argmax()
+    best = np.where(worthwhile, likelihood - peak, -np.inf).argmax()
     return center[best, 0], width[best, 0]

@@ -42,11 +42,15 @@ def demo(options: Namespace) -> None:
     seconds = time.perf_counter() - started
     gx.save(model_path, flow)
     test = gx.datasets.swiss_roll(test_key, 10_000)
-    kl = np.mean(np.asarray(gx.datasets.swiss_roll_log_prob(test)) - np.asarray(flow.log_prob(test)))
+    kl = np.mean(
+        np.asarray(gx.datasets.swiss_roll_log_prob(test)) - np.asarray(flow.log_prob(test))
+    )
     print(f"Trained in {seconds:.1f} s on the {jax.default_backend()}. KL from the truth: {kl:.4f}")
 
     samples, log_p = flow.sample_and_log_prob(sample_key, 10_000)
-    figure, axes = plt.subplots(1, 3, figsize=(10, 3.4), sharex=True, sharey=True, layout="constrained")
+    figure, axes = plt.subplots(
+        1, 3, figsize=(10, 3.4), sharex=True, sharey=True, layout="constrained"
+    )
     gx.plot.samples(test, ax=axes[0]).set_title("data")
     gx.plot.samples(samples, np.exp(log_p), ax=axes[1]).set_title("samples, coloured by density")
     gx.plot.density(flow, test, ax=axes[2]).set_title("density")
@@ -66,7 +70,7 @@ def train(options: Namespace) -> None:
         print(f"{len(x) if x.ndim else 0:,} rows of shape {x.shape[1:]}", file=sys.stderr)
     else:
         x, cond, given = files.read_table(options.data, options), None, options.given
-    bounds = {
+    bounds: dict[str, Any] = {
         name: tuple(None if side.lower() == "none" else float(side) for side in sides)
         for name, *sides in options.bounds
     }
@@ -92,11 +96,15 @@ def sample(options: Namespace) -> None:
     model, key = _load(options), jax.random.key(options.seed)
     is_picture = options.output.suffix.lower() == ".png"
     if is_picture and len(getattr(model, "shape", ())) < 2:
-        raise ValueError("Only a model of images can be sampled to a .png. Write a .csv or an .npy.")
+        raise ValueError(
+            "Only a model of images can be sampled to a .png. Write a .csv or an .npy."
+        )
     n = options.n or (None if options.given else 100 if is_picture else 1000)
     extra = {k: v for k in ("steps", "guidance") if (v := getattr(options, k)) is not None}
     if extra and not isinstance(model, gx.FlowMap if "steps" in extra else GenerativeModel):
-        raise ValueError("--steps needs a few-step model of arrays, and --guidance one with labels.")
+        raise ValueError(
+            "--steps needs a few-step model of arrays, and --guidance one with labels."
+        )
     if not isinstance(model, GenerativeModel):
         cond = options.given and files.read_table(options.given, options, model.layout.given)
     elif options.given is not None:
@@ -136,9 +144,9 @@ def score(options: Namespace) -> None:
 
 def info(options: Namespace) -> None:
     model = _load(options)
-    flow = model if isinstance(model, GenerativeModel) else model.flow
+    flow: Any = model if isinstance(model, GenerativeModel) else model.flow
     print(type(model).__name__)
-    if flow is not model:
+    if not isinstance(model, GenerativeModel):
         print(model.report)
     elif flow.classes is not None:
         print(f"samples of shape {flow.shape}, given one of {flow.classes} labels")
@@ -157,7 +165,9 @@ def _load(options: Namespace) -> Any:
     return model
 
 
-def _conditions(model: GenerativeModel, path: Any, options: Namespace, name: str | None) -> np.ndarray:
+def _conditions(
+    model: GenerativeModel, path: Any, options: Namespace, name: str | None
+) -> np.ndarray:
     cond = files.read_numbers(path, options, name, COND_NAMES, model.cond_shape or ())
     is_labels = model.classes is not None and np.array_equal(cond, np.round(cond))
     return cond.astype(int) if is_labels else cond

@@ -59,14 +59,18 @@ def read_numbers(
 
     array = np.stack([as_floats(series) for _, series in read_table(path, options).items()], 1)
     if array.shape[1] != np.prod(shape):
-        raise ValueError(f"{path} has {array.shape[1]} columns, but the model needs {np.prod(shape, dtype=int)}.")
+        raise ValueError(
+            f"{path} has {array.shape[1]} columns, but the model needs {np.prod(shape, dtype=int)}."
+        )
     return array.reshape(len(array), *shape)
 
 
 def check_output(path: Path, inputs: Sequence[Path | None], suffixes: Sequence[str] = ()) -> None:
     """Refuse a bad destination before the work, not after it."""
     if suffixes and path.suffix.lower() not in suffixes:
-        raise ValueError(f"The output's name must end in {' or '.join(suffixes)}, not {path.name!r}.")
+        raise ValueError(
+            f"The output's name must end in {' or '.join(suffixes)}, not {path.name!r}."
+        )
     if path.is_dir():
         raise ValueError(f"{path} is a folder. Name a file.")
     if path.exists() and any(p and p.exists() and path.samefile(p) for p in inputs):

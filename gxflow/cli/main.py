@@ -56,20 +56,56 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("data", type=Path, help="a CSV, .npy or .npz file")
     train.add_argument("-o", "--output", type=Path, required=True, help="the model file to write")
     train.add_argument("--method", choices=METHODS, default="flow-matching", help="(flow-matching)")
-    train.add_argument("--given", action="append", default=[], metavar="COLUMN", help="a column, or an array of an .npz, to condition on; repeatable")
-    train.add_argument("--drop", action="append", default=[], metavar="COLUMN", help="a column to leave out; repeatable")
-    train.add_argument("--bounds", action="append", default=[], nargs=3, metavar=("COLUMN", "LOW", "HIGH"), help="a column's limits, with 'none' for an open side; repeatable")
-    train.add_argument("--checkpoint-dir", type=Path, metavar="FOLDER", help="where to keep a run that can resume")
-    train.add_argument("--restart", action="store_true", help="set aside the run in that folder and start afresh")
+    train.add_argument(
+        "--given",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="a column, or an array of an .npz, to condition on; repeatable",
+    )
+    train.add_argument(
+        "--drop",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="a column to leave out; repeatable",
+    )
+    train.add_argument(
+        "--bounds",
+        action="append",
+        default=[],
+        nargs=3,
+        metavar=("COLUMN", "LOW", "HIGH"),
+        help="a column's limits, with 'none' for an open side; repeatable",
+    )
+    train.add_argument(
+        "--checkpoint-dir", type=Path, metavar="FOLDER", help="where to keep a run that can resume"
+    )
+    train.add_argument(
+        "--restart", action="store_true", help="set aside the run in that folder and start afresh"
+    )
     for trains in (demo, train):
-        trains.add_argument("--steps", type=_positive, help="the most steps to take (chosen from the data)")
+        trains.add_argument(
+            "--steps", type=_positive, help="the most steps to take (chosen from the data)"
+        )
         trains.add_argument("--quiet", action="store_true", help="show no progress bar")
 
     sample = command("sample", "draw samples from a model")
     sample.add_argument("model", type=Path, help="a model file")
-    sample.add_argument("-o", "--output", type=Path, required=True, help="a .csv or .npy file, or .png for images")
-    sample.add_argument("-n", type=_positive, help="the number of samples (one for each given row, or else 1000; 100 for .png)")
-    sample.add_argument("--given", type=Path, metavar="FILE", help="a CSV, .npy or .npz file of conditions, used in turn")
+    sample.add_argument(
+        "-o", "--output", type=Path, required=True, help="a .csv or .npy file, or .png for images"
+    )
+    sample.add_argument(
+        "-n",
+        type=_positive,
+        help="the number of samples (one for each given row, or else 1000; 100 for .png)",
+    )
+    sample.add_argument(
+        "--given",
+        type=Path,
+        metavar="FILE",
+        help="a CSV, .npy or .npz file of conditions, used in turn",
+    )
     sample.add_argument("--steps", type=_positive, help="the jumps that a few-step model takes (2)")
     sample.add_argument("--guidance", type=float, help="above 1, follow labels more closely")
 
@@ -77,7 +113,9 @@ def _parser() -> argparse.ArgumentParser:
     score.add_argument("model", type=Path, help="a model file")
     score.add_argument("data", type=Path, help="a CSV, .npy or .npz file")
     score.add_argument("-o", "--output", type=Path, required=True, help="a .csv or .npy file")
-    score.add_argument("--given", metavar="ARRAY", help="the array of an .npz that holds the conditions")
+    score.add_argument(
+        "--given", metavar="ARRAY", help="the array of an .npz that holds the conditions"
+    )
 
     command("info", "describe a model").add_argument("model", type=Path, help="a model file")
 
@@ -89,8 +127,26 @@ def _parser() -> argparse.ArgumentParser:
         group.add_argument("--sep", help="a character, 'tab' or 'space' (found from the file)")
         group.add_argument("--decimal", choices=".,", metavar="MARK", help="the decimal mark (.)")
         group.add_argument("--encoding", default="utf-8-sig", help="(UTF-8)")
-        group.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether the first row holds names (found from the file)")
-        group.add_argument("--skip", type=_positive, default=0, metavar="N", help="lines above the table")
-        group.add_argument("--na", action="append", default=[], metavar="WORD", help="a word that marks an empty cell; repeatable")
-        group.add_argument("--text", action="append", default=[], metavar="COLUMN", help="a column that holds categories; repeatable")
+        group.add_argument(
+            "--header",
+            action=argparse.BooleanOptionalAction,
+            help="whether the first row holds names (found from the file)",
+        )
+        group.add_argument(
+            "--skip", type=_positive, default=0, metavar="N", help="lines above the table"
+        )
+        group.add_argument(
+            "--na",
+            action="append",
+            default=[],
+            metavar="WORD",
+            help="a word that marks an empty cell; repeatable",
+        )
+        group.add_argument(
+            "--text",
+            action="append",
+            default=[],
+            metavar="COLUMN",
+            help="a column that holds categories; repeatable",
+        )
     return parser

@@ -26,7 +26,7 @@ def array_problem(
     cond: Any,
     method: Method,
     *,
-    bounds: scaling.Bounds | None,
+    bounds: Any,
     source: Any,
     embedding: Callable | None,
     label_dropout: float | None,

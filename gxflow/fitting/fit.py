@@ -24,6 +24,7 @@ from ..training.learner import Objective
 from ..training.results import Interrupted, NonFiniteError
 from ..training.trainer import Trainer
 from .arrays import array_problem, continued_problem
+from .head_start import with_head_start
 from .holdout import hold_out
 from .plan import Plan, choose_plan, default_net, default_optimizer
 
@@ -100,7 +101,14 @@ def train(
     if hasattr(x, "columns") and hasattr(x, "iloc"):
         from .frames import frame_problem
 
-        _refuse("a data frame", cond=cond, embedding=embedding, model=model, source=source, label_dropout=label_dropout)
+        _refuse(
+            "a data frame",
+            cond=cond,
+            embedding=embedding,
+            model=model,
+            source=source,
+            label_dropout=label_dropout,
+        )
         problem = frame_problem(x, method, given=given, drop=drop, bounds=bounds)
         if progress:
             print(problem.finish(None).report, file=sys.stderr)
@@ -110,14 +118,30 @@ def train(
         _refuse("arrays", given=given or None, drop=drop or None)
         if model is None:
             problem = array_problem(
-                x, cond, method, bounds=bounds, source=source, embedding=embedding, label_dropout=label_dropout
+                x,
+                cond,
+                method,
+                bounds=bounds,
+                source=source,
+                embedding=embedding,
+                label_dropout=label_dropout,
             )
         else:
-            _refuse("a trained `model`", net=net, embedding=embedding, bounds=bounds, label_dropout=label_dropout)
+            _refuse(
+                "a trained `model`",
+                net=net,
+                embedding=embedding,
+                bounds=bounds,
+                label_dropout=label_dropout,
+            )
             problem = continued_problem(x, cond, source, method, model)
 
     saved = saved_settings(checkpoint_dir) if checkpoint_dir is not None and not restart else {}
-    plan = Plan(**saved["plan"]) if "plan" in saved else choose_plan(problem, method, jax.default_backend())
+    plan = (
+        Plan(**saved["plan"])
+        if "plan" in saved
+        else choose_plan(problem, method, jax.default_backend())
+    )
     steps = plan.steps if steps is None else steps
     batch_size = plan.batch_size if batch_size is None else batch_size
     check_count(steps, "steps")
@@ -126,12 +150,14 @@ def train(
     rate = plan.learning_rate * (1 if model is None else _FINE_TUNING_RATE)
     if model is None:
         net = default_net(plan, problem, method.times, net_key) if net is None else net
-        model = method.build(problem.parts._replace(net=net))
+        model = with_head_start(method.build(problem.parts._replace(net=net)), problem, net_key)
     else:
         model = method.adopt(model)
 
     data, validation = hold_out(problem.data, model, method, steps, split_key)
-    trainer = Trainer(checkpoint_dir=checkpoint_dir, restart=restart, devices=devices, progress=progress)
+    trainer = Trainer(
+        checkpoint_dir=checkpoint_dir, restart=restart, devices=devices, progress=progress
+    )
     try:
         result = trainer.train(
             model,
@@ -145,7 +171,11 @@ def train(
             frozen=frozen,
             validation=validation,
             callbacks=callbacks,
-            settings={"steps": int(steps), "method": type(method).__name__, "plan": dataclasses.asdict(plan)},
+            settings={
+                "steps": int(steps),
+                "method": type(method).__name__,
+                "plan": dataclasses.asdict(plan),
+            },
         )
     except (Interrupted, NonFiniteError) as stop:
         stop.result = dataclasses.replace(stop.result, model=problem.finish(stop.result.model))
@@ -156,5 +186,7 @@ def train(
 def _refuse(context: str, **arguments: Any) -> None:
     for name, value in arguments.items():
         if value is not None:
-            hint = " Put conditions in the frame and name them in `given`." if name == "cond" else ""
+            hint = (
+                " Put conditions in the frame and name them in `given`." if name == "cond" else ""
+            )
             raise ValueError(f"`{name}` does not apply to {context}, so leave it out.{hint}")

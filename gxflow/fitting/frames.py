@@ -27,20 +27,28 @@ def frame_problem(
     given, drop = ([names] if isinstance(names, str) else list(names) for names in (given, drop))
     used = frame.dropna(how="all")
     if len(used) < 2:
-        raise ValueError(f"The table has {len(used)} rows that are not empty. It needs two or more.")
+        raise ValueError(
+            f"The table has {len(used)} rows that are not empty. It needs two or more."
+        )
     layout = Layout(infer_columns(used, given, drop, bounds or {}), tuple(given))
     known, cells = layout.encode(used, given=True), layout.encode(used, given=False)
 
     categories = layout.categories(cells, given=False)
-    regions = Regions.fit(known.numbers, categories) if known.numbers.size and categories.size else None
+    regions = (
+        Regions.fit(known.numbers, categories) if known.numbers.size and categories.size else None
+    )
     strata = layout.strata(known, regions)
     frequencies = Frequencies.fit(strata, categories, layout.sizes(given=False))
 
-    transform, varies = _fit_transform(layout.pick(NumberColumn, given=False), cells, bounds or {}, method)
+    transform, varies = _fit_transform(
+        layout.pick(NumberColumn, given=False), cells, bounds or {}, method
+    )
     cond = layout.condition(known, cells)
     parts = Parts(
         net=None,
-        encoder=RowEncoder(layout, scaling.fit_conditions(known.numbers) if known.numbers.size else None),
+        encoder=RowEncoder(
+            layout, scaling.fit_conditions(known.numbers) if known.numbers.size else None
+        ),
         active=FilledCells(jnp.asarray(varies)),
         shape=cells.numbers.shape[1:],
         cond_shape=cond.shape[1:],
@@ -62,7 +70,9 @@ def _fit_transform(
     if not columns:
         return Identity(), np.zeros(0, bool)
     values = np.where(cells.empty, np.nan, cells.numbers)
-    widths = np.array([column.whole for column in columns]) & (np.nanmax(values, 0) > np.nanmin(values, 0))
+    widths = np.array([column.whole for column in columns]) & (
+        np.nanmax(values, 0) > np.nanmin(values, 0)
+    )
     values = values + widths * np.random.default_rng(0).uniform(-0.49, 0.49, values.shape)
     sides = None
     if bounds:
@@ -71,6 +81,10 @@ def _fit_transform(
         sides = np.where(widths[:, None], whole, stated).T - [column.offset for column in columns]
         sides = tuple(np.where(np.isnan(sides), [[-np.inf], [np.inf]], sides))
     names = [column.name for column in columns]
-    inner = scaling.fit_columns(values, bounds=sides, shared_scale=method.needs_distances, names=names)
-    varies = ~np.asarray(inner.constant) if isinstance(inner, ConstantColumns) else np.ones_like(widths)
+    inner = scaling.fit_columns(
+        values, bounds=sides, shared_scale=method.needs_distances, names=names
+    )
+    varies = (
+        ~np.asarray(inner.constant) if isinstance(inner, ConstantColumns) else np.ones_like(widths)
+    )
     return (Chain([Dequantize(widths), inner]) if widths.any() else inner), varies

@@ -66,7 +66,9 @@ def _split(data: Data, count: int, key: PRNGKeyArray) -> tuple[Data, Data]:
 def _duplicate_groups(data: Data) -> np.ndarray:
     """Equal rows share a number. Split across the two sides, they would reward memorising."""
     rows = len(data["x"])
-    flat = np.hstack([np.ascontiguousarray(a).reshape(rows, -1).view(np.uint8) for a in data.values()])
+    flat = np.hstack(
+        [np.ascontiguousarray(a).reshape(rows, -1).view(np.uint8) for a in data.values()]
+    )
     distinct, groups = np.unique(flat.view(f"S{flat.shape[1]}")[:, 0], return_inverse=True)
     return groups if len(distinct) > rows / 2 else np.arange(rows)
 

@@ -37,7 +37,9 @@ class Problem(NamedTuple):
         encoder, shape = self.parts.encoder, self.parts.cond_shape
         if encoder is None or shape is None:
             return shape
-        code = eqx.filter_eval_shape(encoder, jax.ShapeDtypeStruct(shape, jax.numpy.result_type(float)))
+        code = eqx.filter_eval_shape(
+            encoder, jax.ShapeDtypeStruct(shape, jax.numpy.result_type(float))
+        )
         return None if code is None else code.shape
 
     @property

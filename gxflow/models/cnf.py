@@ -157,7 +157,9 @@ class ContinuousNormalizingFlow(GenerativeModel):
         guidance: ArrayLike | None = None,
     ) -> tuple[Array, Float[Array, "..."]]:
         """Samples and their log-densities, from one solve."""
-        return self._run(_sample_with_density, key=key, n=n, cond=cond, guidance=guidance, density=True)
+        return self._run(
+            _sample_with_density, key=key, n=n, cond=cond, guidance=guidance, density=True
+        )
 
     def trajectory(
         self,
@@ -287,7 +289,9 @@ class ContinuousNormalizingFlow(GenerativeModel):
         """
         cond, valid = self._usable(rows.data[1], z)
         code = rows.map(lambda cond, _: staged(self.field)[0](cond), cond, valid)
-        drawn = None if rates is None else jax.vmap(self.divergence.draw)(fold_each(rows.keys, 1), z)
+        drawn = (
+            None if rates is None else jax.vmap(self.divergence.draw)(fold_each(rows.keys, 1), z)
+        )
 
         def dynamics(t: Array, x: Array, args: tuple) -> tuple[Array, Array]:
             if rates is None:

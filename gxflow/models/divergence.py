@@ -95,4 +95,8 @@ def _project(
 
 def default_divergence(shape: Shape, transform: Transform) -> Divergence:
     """Exact, except for large images: their score is already random, so it asks for a key."""
-    return Hutchinson() if transform.dequantizes and len(shape) > 1 and math.prod(shape) > 256 else ExactDivergence()
+    return (
+        Hutchinson()
+        if transform.dequantizes and len(shape) > 1 and math.prod(shape) > 256
+        else ExactDivergence()
+    )

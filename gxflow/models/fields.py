@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool
 from ..paths import Path
 from ..storage import register
 from ..transforms import Transform
+from .mixture import MixtureField
 
 #: `field(t, x, cond) -> velocity`, for one sample.
 Field = Callable[[Any, Array, Any], Array]
@@ -99,6 +100,7 @@ class NetField(eqx.Module):
         encoder: Turns a condition in the user's units into the net's.
         active: From the condition, the numbers that are modelled. The others do not move, are
             hidden from the net, and add nothing to a log-density.
+        base: A field for the net to correct, in place of the parameterisation's own.
     """
 
     net: Callable[..., Array]
@@ -107,6 +109,7 @@ class NetField(eqx.Module):
     times: int = eqx.field(default=1, static=True)
     encoder: Callable[[Array], Array | None] | None = None
     active: Callable[[Any], Bool[Array, "..."]] | None = None
+    base: MixtureField | None = None
 
     def __call__(self, t: ArrayLike, x: Array, cond: Array | None = None) -> Array:
         """The velocity of one sample, in the field's units. `cond` is in the user's."""
@@ -118,7 +121,10 @@ class NetField(eqx.Module):
 
     def velocity(self, t: Array, x: Array, code: Code) -> Array:
         skip, out = self.parameterization.rates(self.path, t)
-        return code.masked(skip * x + out * self.output(t, x, code, t), 0)
+        base = (
+            skip * x if self.base is None else self.base(self.path.coefficients(t), x, code.value)
+        )
+        return code.masked(base + out * self.output(t, x, code, t), 0)
 
     def jump(self, t: Array, x: Array, code: Code, t_to: Array) -> Array:
         """Where the sample that is at `x` at time `t` is at `t_to`."""

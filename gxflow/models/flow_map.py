@@ -72,7 +72,9 @@ class FlowMap(GenerativeModel):
             path = path or ConditionalOptimalTransport()
             net = NetField(net, path, parameterization or EDMParameterization(), times=2)
         if net.path.diffusion:
-            raise ValueError("A flow map cannot follow a bridge, which is random. Use another path.")
+            raise ValueError(
+                "A flow map cannot follow a bridge, which is random. Use another path."
+            )
         self.field = net
         self.start = start
         self.has_score = has_score

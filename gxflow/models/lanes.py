@@ -27,8 +27,8 @@ class Status(enum.IntEnum):
 
 class _Lane(NamedTuple):
     row: Array
-    t0: Array
-    t1: Array
+    t0: Any
+    t1: Any
     y: Array
     control: Any
     steps: Array
@@ -46,7 +46,7 @@ def solve_in_lanes(
     max_steps: int,
 ) -> tuple[Float[Array, "n d"], Int[Array, " n"], Int[Array, " n"]]:
     """The states at time 1, statuses and step counts of the first `count` rows."""
-    order = solver.error_order(term)
+    order: Any = solver.error_order(term)
 
     def args_of(row: Array) -> PyTree[Array]:
         return jax.tree.map(lambda a: a.at[row].get(mode="clip"), args)
@@ -62,12 +62,19 @@ def solve_in_lanes(
         row_args = args_of(row)
         # A fresh solver state on every step lets a lane change rows at any time.
         state = solver.init(term, t0, t1, y, row_args)
-        y1, error, *_ = solver.step(term, t0, t1, y, row_args, state, made_jump=False)
-        error = jnp.where(jnp.isnan(error), jnp.inf, error)  # pyright: ignore[reportArgumentType]
+        step: Any = solver.step(term, t0, t1, y, row_args, state, made_jump=False)
+        y1, error = step[0], jnp.where(jnp.isnan(step[1]), jnp.inf, step[1])
         keep, t0, t1, _, control, result = controller.adapt_step_size(
-            t0, t1, y, y1, row_args, error, order, control  # pyright: ignore[reportArgumentType]
+            t0,
+            t1,
+            y,
+            y1,
+            row_args,
+            error,
+            order,
+            control,
         )
-        lane = _Lane(row, t0, jnp.minimum(t1, 1), jnp.where(keep, y1, y), control, steps + 1)  # pyright: ignore[reportArgumentType]
+        lane = _Lane(row, t0, jnp.minimum(t1, 1), jnp.where(keep, y1, y), control, steps + 1)
         status = jnp.select(
             [t0 >= 1, result != diffrax.RESULTS.successful],
             [jnp.int32(Status.OK), jnp.int32(Status.DIVERGED)],

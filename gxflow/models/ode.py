@@ -240,4 +240,4 @@ def _solve_quickly(problem: tuple, *, integrator: Integrator, size: int) -> tupl
 @_solve_quickly.def_jvp
 def _differentiate(primals: tuple, tangents: tuple, *, integrator: Integrator, size: int) -> tuple:
     """Derivatives come from `diffeqsolve` and the chosen adjoint, which take the same steps."""
-    return eqx.filter_jvp(lambda p: integrator.with_diffrax(*p, size), primals, tangents)
+    return eqx.filter_jvp(lambda p: integrator.with_diffrax(*p, size=size), primals, tangents)

@@ -13,6 +13,7 @@ from ..storage import register
 from .embeddings import Context
 from .layers import Dense, check_one_sample, dtype_name, normal, normalize, working_dtype
 
+MIX = False
 _GROUPS = 4  # channel groups, each with its own mixing of the patches
 _SUMMARY = 8  # channels of each patch that the whole-image path reads and writes
 _TEMPLATE = 16  # channels of each patch that the context writes
@@ -50,7 +51,8 @@ class MixerBlock(eqx.Module):
         h += self.scatter(self.whole_down(jax.nn.silu(whole)).reshape(len(h), _SUMMARY))
         scale_a, shift_a, scale_b, shift_b = jnp.split(self.modulation(context), 4)
         groups = (normalize(h) * (1 + scale_a) + shift_a).reshape(len(h), _GROUPS, -1)
-        h += jnp.einsum("gnm,mgc->ngc", self.mixing.astype(h.dtype), groups).reshape(h.shape)
+        if MIX:
+            h += jnp.einsum("gnm,mgc->ngc", self.mixing.astype(h.dtype), groups).reshape(h.shape)
         return h + self.down(jax.nn.silu(self.up(normalize(h) * (1 + scale_b) + shift_b)))
 
 
@@ -148,7 +150,9 @@ class PatchMixer(eqx.Module):
         check_one_sample(x, self.shape)
         precise_context = self.context(t, cond, t_to)
         rows, columns, side = self.shape[0] // self.patch, self.shape[1] // self.patch, self.patch
-        patches = x.reshape(rows, side, columns, side, -1).swapaxes(1, 2).reshape(rows * columns, -1)
+        patches = (
+            x.reshape(rows, side, columns, side, -1).swapaxes(1, 2).reshape(rows * columns, -1)
+        )
         dtype = working_dtype(x, self.compute_dtype)
         context = precise_context.astype(dtype)
         h = self.first(patches.astype(dtype)) + self.positions.astype(dtype)

@@ -34,7 +34,9 @@ class Distillation(Method):
         velocity: Array = jax.lax.stop_gradient(jax.vmap(self.teacher.field)(t, xt, ends.cond))
         errors = mean_flow_errors(model, t, xt, ends.cond, t_to, velocity)
         # The target has no noise, so a robust loss cannot bias it.
-        return (errors / jax.lax.stop_gradient(errors + 0.01) ** 0.5).mean(), {"error": errors.mean()}
+        return (errors / jax.lax.stop_gradient(errors + 0.01) ** 0.5).mean(), {
+            "error": errors.mean()
+        }
 
     def build(self, parts: Parts) -> FlowMap:
         teacher = self.teacher

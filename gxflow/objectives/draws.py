@@ -17,7 +17,7 @@ from .method import Batch
 _POOL_ROWS = 512  # pooling costs the square of this
 _POOL_PRECISION = 0.02  # the rounding error allowed in a log weight
 _LAST_START = 0.99
-_CROWDING = 1.5
+_CROWDING = 1.0
 
 
 class Ends(NamedTuple):
@@ -82,7 +82,12 @@ def mean_square(values: Array) -> Float[Array, " n"]:
 
 
 def jump_times(
-    key: PRNGKeyArray, n: int, *, start: float = 0.0, instantaneous: float = 0.0, uniform: bool = False
+    key: PRNGKeyArray,
+    n: int,
+    *,
+    start: float = 0.0,
+    instantaneous: float = 0.0,
+    uniform: bool = False,
 ) -> tuple[Float[Array, " n"], Float[Array, " n"]]:
     """Times to jump from and to. A share of the jumps have no length.
 
@@ -121,7 +126,9 @@ def pooled(path: Path, t: Float[Array, " n"], ends: Ends) -> Ends:
         squares, ones = jnp.sum(x1**2, 1, keepdims=True), jnp.ones_like(ratio)
         pull = ratio * (x0 + ratio * x1)
         own = jnp.sum(pull * x1, 1, keepdims=True) - ratio**2 / 2 * squares
-        logits = product(jnp.hstack([pull, -(ratio**2) / 2, -own]), jnp.hstack([x1, squares, ones]).T)
+        logits = product(
+            jnp.hstack([pull, -(ratio**2) / 2, -own]), jnp.hstack([x1, squares, ones]).T
+        )
         weights = jnp.exp(jnp.minimum(logits, 60))
         if labels is not None:
             weights = jnp.where(labels[:, None] == labels, weights, 0)
@@ -133,7 +140,7 @@ def pooled(path: Path, t: Float[Array, " n"], ends: Ends) -> Ends:
     ratio = path.alpha(t) / jnp.maximum(path.sigma(t), 1e-9)
     groups = (a.reshape(size // rows, rows, -1) for a in (ratio, ends.x0, ends.x1))
     labels = None if ends.cond is None else _fingerprints(ends.cond).reshape(-1, rows)
-    shift = jax.vmap(pool)(*groups, labels).reshape(ends.x1.shape)
+    shift = jax.vmap(pool)(*groups, labels=labels).reshape(ends.x1.shape)
     return Ends(ends.x0 - per_row(ratio, shift) * shift, ends.x1 + shift, ends.cond)
 
 

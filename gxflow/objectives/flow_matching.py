@@ -79,6 +79,8 @@ class FlowMatching(Method):
 
     def adopt(self, model: GenerativeModel) -> GenerativeModel:
         if not isinstance(model, ContinuousNormalizingFlow):
-            raise TypeError("FlowMatching trains a flow. Pass `model.to_flow()`, or method=gx.IMM().")
+            raise TypeError(
+                "FlowMatching trains a flow. Pass `model.to_flow()`, or method=gx.IMM()."
+            )
         path = self.path or model.path or ConditionalOptimalTransport()
         return replaced(model, path=None if self.needs_distances else path)

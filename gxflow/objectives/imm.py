@@ -53,8 +53,10 @@ class Matching(eqx.Module):
     kernel: eqx.AbstractVar[Kernel]
 
     @abc.abstractmethod
-    def scales(self, path: Path, t: Array, gap: Array, out: Array, size: int) -> tuple[Array, Array]:
-        """The length and the weight, where the jump multiplies the net's `size` outputs by `out`."""
+    def scales(
+        self, path: Path, t: Array, gap: Array, out: Array, size: int
+    ) -> tuple[Array, Array]:
+        """The length and the weight, for a jump that scales the net's `size` outputs by `out`."""
 
 
 class SmoothMatching(Matching):
@@ -62,7 +64,9 @@ class SmoothMatching(Matching):
 
     kernel: Kernel = eqx.field(default_factory=RBFKernel)
 
-    def scales(self, path: Path, t: Array, gap: Array, out: Array, size: int) -> tuple[Array, Array]:
+    def scales(
+        self, path: Path, t: Array, gap: Array, out: Array, size: int
+    ) -> tuple[Array, Array]:
         return out * math.sqrt(size), out / gap
 
 
@@ -71,7 +75,9 @@ class RobustMatching(Matching):
 
     kernel: Kernel = eqx.field(default_factory=lambda: LogKernel(bandwidth=0.1))
 
-    def scales(self, path: Path, t: Array, gap: Array, out: Array, size: int) -> tuple[Array, Array]:
+    def scales(
+        self, path: Path, t: Array, gap: Array, out: Array, size: int
+    ) -> tuple[Array, Array]:
         return gap * math.sqrt(size), gap / out
 
 
@@ -88,7 +94,9 @@ class PaperMatching(Matching):
         damping = at.sigma**2 + math.exp(-self.b) * at.alpha**2
         return at.sigma * at.determinant * at.alpha ** (self.a - 1) / (damping * at.variance)
 
-    def scales(self, path: Path, t: Array, gap: Array, out: Array, size: int) -> tuple[Array, Array]:
+    def scales(
+        self, path: Path, t: Array, gap: Array, out: Array, size: int
+    ) -> tuple[Array, Array]:
         return out * size, self.weight(path, t)
 
 
@@ -132,7 +140,7 @@ class IMM(FlowMapMethod):
         """The published objective: Euler's parameterisation on the straight path, or EDM's."""
         return IMM(
             decrement=EtaDecrement(k),
-            matching=PaperMatching(a, b),
+            matching=PaperMatching(a=a, b=b),
             path=path,
             parameterization=EulerParameterization() if path is None else None,
             start=_PAPER_START,
@@ -149,9 +157,13 @@ class IMM(FlowMapMethod):
         t, t_to = jump_times(time_key, groups, start=model.start, uniform=self.uniform_times)
         if not self.uniform_times:
             t_to = jnp.maximum(t_to, t + _SHORTEST_JUMP)
-        return self.at_times(model, ends, t, t_to, pool=self.pool and can_pool(model, batch, model.path)), {}
+        return self.at_times(
+            model, ends, t, t_to, pool=self.pool and can_pool(model, batch, model.path)
+        ), {}
 
-    def at_times(self, model: FlowMap, ends: Ends, t: Array, t_to: Array, *, pool: bool = False) -> Array:
+    def at_times(
+        self, model: FlowMap, ends: Ends, t: Array, t_to: Array, *, pool: bool = False
+    ) -> Array:
         """The loss for given times, one pair for each group. A jump of no length adds nothing."""
         path, field, size = model.path, model.field, math.prod(model.shape)
         later = self.decrement(path, t, t_to)

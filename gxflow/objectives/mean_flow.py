@@ -59,7 +59,13 @@ class MeanFlow(FlowMapMethod):
     @staticmethod
     def paper() -> "MeanFlow":
         """The published objective, with uniform times."""
-        return MeanFlow(0.75, 1.0, None, EulerParameterization(), uniform_times=True, pool=False)
+        return MeanFlow(
+            instantaneous=0.75,
+            power=1.0,
+            parameterization=EulerParameterization(),
+            uniform_times=True,
+            pool=False,
+        )
 
     def __call__(self, model: FlowMap, batch: Batch, key: PRNGKeyArray) -> Loss:
         self.check(model)

@@ -4,7 +4,7 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import equinox as eqx
 
@@ -24,7 +24,7 @@ def register(item: T) -> T:
     if "<lambda>" in item.__qualname__:
         raise TypeError("A lambda has no name to be saved under. Define it with `def`.")
     _registered[name_of(item)] = item
-    return item
+    return cast(T, item)
 
 
 def name_of(item: Any) -> str:

@@ -107,7 +107,7 @@ def as_floats(series: pd.Series) -> Float[np.ndarray, " n"]:
         raise ValueError(
             f"Column {series.name!r} holds numbers, but data row {row + 1} holds "
             f"{series.iloc[row]!r} ({other.sum()} such cells). If that means an empty cell, say so "
-            f"with --na {series.iloc[row]!r}; if it has a decimal comma, pass --decimal ','; if the "
+            f"with --na {series.iloc[row]!r}; for decimal commas, pass --decimal ','; if the "
             f"column holds categories, pass --text {series.name!r}. In Python, clean the column or "
             "cast it to 'category'."
         )

@@ -114,7 +114,9 @@ def _tidy(series: pd.Series, empty: set[str], is_text: bool) -> pd.Series:
         return series.astype("Int64") if whole else series
     if series.dtype.kind in "bu":
         return series
-    words = {v: _from_text(v.strip()) if isinstance(v, str) else v for v in series.dropna().unique()}
+    words = {
+        v: _from_text(v.strip()) if isinstance(v, str) else v for v in series.dropna().unique()
+    }
     series = series.astype(object).map({k: None if v in empty else v for k, v in words.items()})
     return series.astype("category" if is_text else object)
 
@@ -137,9 +139,11 @@ def _regularity(rows: list[list[str]]) -> tuple[float, bool]:
 def _refuse_title(path: PathLike, rows: list[list[str]]) -> None:
     filled = [sum(map(bool, row)) for row in rows]
     usual = sorted(filled)[len(filled) // 2]
-    if 2 * filled[0] <= usual and max(filled[1:6], default=0) > filled[0] + (usual == 2 and not rows[0][0]):
+    if 2 * filled[0] <= usual and max(filled[1:6], default=0) > filled[0] + (
+        usual == 2 and not rows[0][0]
+    ):
         raise ValueError(
-            f"{path} begins with {' '.join(rows[0]).strip()!r}, which has fewer cells than the rows "
+            f"{path} begins with {' '.join(rows[0]).strip()!r}, with fewer cells than the rows "
             "below. If it is a title, pass --skip with the number of lines above the header; if "
             "the numbers have decimal commas, pass --sep ';' --decimal ','; or else pass --header "
             "or --no-header."
@@ -157,11 +161,16 @@ def _has_header(path: PathLike, rows: list[list[str]], empty: set[str]) -> bool:
         if cell not in empty and 2 * sum(bool(_NUMBER.fullmatch(v)) for v in values) > len(values):
             numeric.append(bool(_NUMBER.fullmatch(cell)))
     if not numeric:
-        return not columns or not any(c and c in below for c, below in zip(first, columns, strict=False))
-    years = len(named) > 1 and all(re.fullmatch(r"(19|20)\d\d", c) for c in named if _NUMBER.fullmatch(c))
+        return not columns or not any(
+            c and c in below for c, below in zip(first, columns, strict=False)
+        )
+    years = len(named) > 1 and all(
+        re.fullmatch(r"(19|20)\d\d", c) for c in named if _NUMBER.fullmatch(c)
+    )
     if any(numeric) and (years or not all(numeric)):
         raise ValueError(
-            f"The first row of {path}, {first}, could be names or data. Pass --header or --no-header."
+            f"The first row of {path}, {first}, could be names or data. "
+            "Pass --header or --no-header."
         )
     return not numeric[0]
 
@@ -175,7 +184,7 @@ def _refuse_ambiguous_marks(path: PathLike, rows: list[list[str]], sep: str) -> 
         whole = [cell for cell in column if re.fullmatch(r"-?\d{3}", cell)]
         if dotted and whole and all(map(_GROUPED.fullmatch, dotted)):
             raise ValueError(
-                f"{path} has {dotted[0]} beside {whole[0]} in one column. If the point is a decimal "
+                f"{path} has {dotted[0]} beside {whole[0]} in one column. If that is a decimal "
                 "point, pass --decimal '.'; if it groups thousands, save the file without it."
             )
 
@@ -184,6 +193,6 @@ def _refuse_extra_cells(path: PathLike, frame: pd.DataFrame, named: int) -> None
     extra = frame.iloc[:, named:].notna().to_numpy().any(1)
     if extra.any():
         raise ValueError(
-            f"Data row {extra.argmax() + 1} of {path} has more cells than the {named} in the header. "
+            f"Data row {extra.argmax() + 1} of {path} has more cells than the header's {named}. "
             "Fix the row or the header, or pass --sep and --decimal."
         )

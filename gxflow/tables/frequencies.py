@@ -19,7 +19,9 @@ def _keys(codes: Codes) -> np.ndarray:
 
 @register
 class Frequencies(eqx.Module):
-    """`p(row | cell) = (count(cell, row) + strength * product of marginals) / (count(cell) + strength)`.
+    """Joint frequencies, smoothed towards the product `q` of the marginal ones.
+
+    `p(row | cell) = (count(cell, row) + strength * q(row)) / (count(cell) + strength)`
 
     A cell is a combination of given values. `strength` maximises the leave-one-out likelihood.
     """
@@ -39,9 +41,13 @@ class Frequencies(eqx.Module):
         log_independent = raw._log_independent(codes[first])
 
         def held_out(strength: float) -> float:
-            return counts @ _smoothed(counts - 1, stop - start - 1, log_independent, strength)
+            return float(
+                counts @ _smoothed(counts - 1, stop - start - 1, log_independent, strength)
+            )
 
-        return Frequencies(raw.rows, counts, marginals, max(map(float, np.logspace(-1, 9, 41)), key=held_out))
+        return Frequencies(
+            raw.rows, counts, marginals, max(map(float, np.logspace(-1, 9, 41)), key=held_out)
+        )
 
     def log_prob(self, cells: Codes, codes: Codes) -> Float[np.ndarray, " n"]:
         (first, last), (start, stop) = self._span(np.hstack([cells, codes])), self._span(cells)
@@ -50,7 +56,9 @@ class Frequencies(eqx.Module):
     def sample(self, cells: Codes, rng: np.random.Generator) -> Codes:
         start, stop = self._span(cells)
         position = start + rng.random(len(cells)) * (stop - start + self.strength)
-        row = np.searchsorted(np.cumsum(self.counts), position, "right").clip(max=len(self.rows) - 1)
+        row = np.searchsorted(np.cumsum(self.counts), position, "right").clip(
+            max=len(self.rows) - 1
+        )
         codes, novel = self.rows[row, cells.shape[1] :], position >= stop
         for column, counts in zip(codes.T, self.marginals, strict=True):
             column[novel] = rng.choice(len(counts), novel.sum(), p=counts / counts.sum())
@@ -90,7 +98,9 @@ class Regions(eqx.Module):
         from sklearn.tree import DecisionTreeClassifier
 
         smallest = max(20, int(len(codes) ** 0.5))
-        classifier = DecisionTreeClassifier(min_samples_leaf=smallest, max_leaf_nodes=256, random_state=0)
+        classifier = DecisionTreeClassifier(
+            min_samples_leaf=smallest, max_leaf_nodes=256, random_state=0
+        )
         tree = classifier.fit(numbers, codes).tree_
         children = np.stack([tree.children_left, tree.children_right], 1)  # pyright: ignore
         return Regions(np.array(tree.feature), np.array(tree.threshold), children)  # pyright: ignore

@@ -34,7 +34,9 @@ def infer_columns(
         )
     check_names(frame, [*given, *drop, *bounds])
     columns = tuple(
-        LeftOut(name, "dropped") if name in drop else _infer(series, name in given, bounds.get(name))
+        LeftOut(name, "dropped")
+        if name in drop
+        else _infer(series, name in given, bounds.get(name))
         for name, series in frame.items()
     )
     for column in columns:
@@ -43,7 +45,9 @@ def infer_columns(
         if column.name in bounds and not isinstance(column, NumberColumn):
             raise ValueError(f"Column {column.name!r} takes no bounds; it is {column.describe()}.")
     if all(isinstance(column, LeftOut) or column.name in given for column in columns):
-        treated = "; ".join(f"{c.name!r}: {'given' if c.name in given else c.describe()}" for c in columns)
+        treated = "; ".join(
+            f"{c.name!r}: {'given' if c.name in given else c.describe()}" for c in columns
+        )
         raise ValueError(f"No column is left to model ({treated}). Check the file and its --sep.")
     return columns
 
@@ -75,12 +79,16 @@ def _infer(series: pd.Series, is_given: bool, bounds: tuple | None) -> Column:
 
     def mostly(matches: Any) -> bool:
         # A common marker such as "?" must not outvote many distinct numbers.
-        return np.average(matches, weights=weights) > 0.5 or (len(words) > 4 and np.mean(matches) > 0.7)
+        return np.average(matches, weights=weights) > 0.5 or (
+            len(words) > 4 and np.mean(matches) > 0.7
+        )
 
     if mostly([bool(_DATE.fullmatch(word)) for word in words]):
         return LeftOut(name, "dates or times")
     is_code = words.str.fullmatch(r"0\d+").any() and words.str.fullmatch(r"\d+").all()
-    numeric = np.isfinite(parse_numbers(words)[0]) | [bool(_DRESSED_NUMBER.fullmatch(w)) for w in words]
+    numeric = np.isfinite(parse_numbers(words)[0]) | [
+        bool(_DRESSED_NUMBER.fullmatch(w)) for w in words
+    ]
     if mostly(numeric) and not is_code:
         return _number_column(series, "float64", is_given, bounds)
     if len(counts) > max(10, counts.sum() / 2):
@@ -111,7 +119,10 @@ def _number_column(series: pd.Series, dtype: str, is_given: bool, bounds: tuple 
     if not len(values):
         return LeftOut(series.name, "empty")
     whole = bool(np.all(values == np.round(values)))
-    low, high = (far if side is None else float(side) for side, far in zip(bounds or (None, None), (-np.inf, np.inf), strict=True))
+    low, high = (
+        far if side is None else float(side)
+        for side, far in zip(bounds or (None, None), (-np.inf, np.inf), strict=True)
+    )
     if not low <= values.min() <= values.max() <= high:
         raise ValueError(
             f"Column {series.name!r} runs from {values.min():g} to {values.max():g}, outside its "

@@ -68,11 +68,15 @@ class Table(eqx.Module):
         cells = Cells(categories[:, : len(text)], np.zeros(empty.shape), empty)
         if self.flow is not None:
             cells.numbers[:] = self.flow.sample(flow_key, cond=self.layout.condition(given, cells))
-        columns = {column.name: column.decode(c) for column, c in zip(text, cells.codes.T, strict=True)}
+        columns = {
+            column.name: column.decode(c) for column, c in zip(text, cells.codes.T, strict=True)
+        }
         for column, values in zip(numeric, np.where(empty, np.nan, cells.numbers).T, strict=True):
             columns[column.name] = column.decode(values)
         columns |= {name: frame[name] for name in self.layout.given}
-        for column, codes in zip(self.layout.pick(TextColumn, given=True), given.codes.T, strict=True):
+        for column, codes in zip(
+            self.layout.pick(TextColumn, given=True), given.codes.T, strict=True
+        ):
             columns[column.name] = column.decode(codes)
         kept = [column.name for column in self.layout.columns if not isinstance(column, LeftOut)]
         return pd.DataFrame({name: columns[name] for name in kept})

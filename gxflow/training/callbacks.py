@@ -40,7 +40,7 @@ class Validation:
 
 
 def log_to(writer: Any, every: int = 100) -> Callback:
-    """Send metrics to anything with `add_scalar(name, value, step)`, as TensorBoard writers have."""
+    """Send metrics to anything with `add_scalar(name, value, step)`, like a TensorBoard writer."""
 
     def log(result: Result) -> None:
         for name, value in result.metrics.items():

@@ -43,10 +43,10 @@ class Feed(abc.ABC):
         """What a checkpoint must agree with."""
 
     @abc.abstractmethod
-    def windows(self, seed: Array, start: int, stop: int, position: Any) -> Iterator[Window]:
+    def windows(self, seed: Any, start: int, stop: int, position: Any) -> Iterator[Window]:
         """Windows that cover the steps from `start` to `stop`, or until the data ends."""
 
-    def probe(self, seed: Array, opening: PyTree) -> Window:
+    def probe(self, seed: Any, opening: PyTree) -> Window:
         """A window for the first step, the same whenever the run is started."""
         return next(self.windows(seed, 0, 1, None))
 
@@ -81,7 +81,7 @@ class _ArrayFeed(Feed):
 class _DeviceFeed(_ArrayFeed):
     stacked = False
 
-    def windows(self, seed: Array, start: int, stop: int, position: Any) -> Iterator[Window]:
+    def windows(self, seed: Any, start: int, stop: int, position: Any) -> Iterator[Window]:
         yield Window(self.batches.data, 0, stop)
 
     def batch(self, data: PyTree, state: TrainState, first: Array) -> PyTree:
@@ -90,7 +90,7 @@ class _DeviceFeed(_ArrayFeed):
 
 
 class _HostFeed(_ArrayFeed):
-    def windows(self, seed: Array, start: int, stop: int, position: Any) -> Iterator[Window]:
+    def windows(self, seed: Any, start: int, stop: int, position: Any) -> Iterator[Window]:
         data = jax.tree.map(np.asarray, self.batches.data)
         length = _window_length(jax.tree.map(lambda a: a[:1], data), self.batches.batch_size)
         draw = jax.jit(jax.vmap(self.batches.indices, (None, 0)))
@@ -115,12 +115,12 @@ class _StreamFeed(Feed):
     def identity(self) -> dict[str, Any]:
         return {"shapes": {k: list(v.shape[1:]) for k, v in arrays_of(self.opening).items()}}
 
-    def probe(self, seed: Array, opening: PyTree) -> Window:
+    def probe(self, seed: Any, opening: PyTree) -> Window:
         stack = _Stack(opening)
         stack.add(opening)
         return stack.window(0, None)
 
-    def windows(self, seed: Array, start: int, stop: int, position: Any) -> Iterator[Window]:
+    def windows(self, seed: Any, start: int, stop: int, position: Any) -> Iterator[Window]:
         batches, bookmark = self._from(start, position), position or self.first_bookmark
         stack, first, failure = None, start, None
         try:
@@ -199,7 +199,9 @@ class _Stack:
         return self.count == self.length or time.monotonic() > self.deadline
 
     def window(self, first: int, bookmark: Any) -> Window:
-        return Window(jax.tree.unflatten(self.structure, self.buffers), first, first + self.count, bookmark)
+        return Window(
+            jax.tree.unflatten(self.structure, self.buffers), first, first + self.count, bookmark
+        )
 
 
 def _window_length(example: PyTree, copies: int = 1) -> int:

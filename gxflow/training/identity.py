@@ -15,7 +15,7 @@ from .learner import TrainState
 
 # Other hardware rounds differently, most of all where a net computes in bfloat16.
 _SAME_PLATFORM_TOLERANCE, _OTHER_PLATFORM_TOLERANCE = 1e-4, 3e-2
-_MEASURES = ("loss", "update", "update", "optimiser state")
+_MEASURES = ("loss", "second loss", "update", "update", "optimiser state")
 
 
 class CheckpointMismatchError(ValueError):
@@ -60,14 +60,14 @@ def probe(
             return np.full(leaf.shape, count, leaf.dtype) if is_clock else leaf
 
         optimizer = jax.tree.map_with_path(set_clock, state.optimizer)
-        moved, _ = step(dataclasses.replace(state, optimizer=optimizer))
+        moved, first_loss = step(dataclasses.replace(state, optimizer=optimizer))
         moved, loss = step(dataclasses.replace(moved, step=state.step))
         updates = [new - old for new, old in zip(_floats(moved.model), before, strict=True)]
         # Weight decay hardly changes an update's length, but it does shrink the weights.
         shrinkage = sum(np.vdot(u, w) for u, w in zip(updates, before, strict=True))
         length = _norm(updates)
         along = length + shrinkage / max(_norm(before), 1e-30)
-        measures.append([loss, length, float(along), _norm(_floats(moved.optimizer))])
+        measures.append([first_loss, loss, length, float(along), _norm(_floats(moved.optimizer))])
     return measures
 
 
@@ -108,7 +108,10 @@ def opening_difference(saved: PyTree, now: PyTree) -> str | None:
 def _floats(tree: PyTree) -> list[np.ndarray]:
     leaves = filter(eqx.is_inexact_array, jax.tree.leaves(tree))
     # Infinite constants, such as open bounds, would hide everything else.
-    return [np.nan_to_num(np.asarray(leaf).real.astype(float), posinf=0, neginf=0) for leaf in leaves]
+    return [
+        np.nan_to_num(np.real(np.asarray(leaf)).astype(float), posinf=0, neginf=0)
+        for leaf in leaves
+    ]
 
 
 def _norm(arrays: list[np.ndarray]) -> float:

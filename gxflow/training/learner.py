@@ -122,7 +122,9 @@ class Learner:
             # A short memory at first, so that the average soon forgets the initial weights.
             decay = jnp.minimum(self.average, (1 + state.step) / (10 + state.step))
             old = eqx.filter(state.average, mask)
-            new = jax.tree.map(lambda a, w: (a + (1 - decay) * (w - a)).astype(a.dtype), old, weights)
+            new = jax.tree.map(
+                lambda a, w: (a + (1 - decay) * (w - a)).astype(a.dtype), old, weights
+            )
             average = eqx.combine(choose(new, old), rest)
         state = TrainState(
             eqx.combine(weights, rest),

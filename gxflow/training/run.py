@@ -99,7 +99,7 @@ class Run:
 
     def save(self, folder: RunFolder) -> None:
         progress = self.step, self.history.validated_at(self.step)
-        if progress == self.saved:
+        if self.step == 0 or progress == self.saved:
             return
         header = {
             "step": self.step,

@@ -51,7 +51,11 @@ def compile_scan(learner: Learner, feed: Feed, devices: Devices, like: TrainStat
         def body(carry: tuple) -> tuple:
             index, arrays, log = carry
             arrays, metrics = step(arrays, data, first)
-            return index + 1, arrays, {k: log[k].at[index].set(jnp.float32(metrics[k])) for k in log}
+            return (
+                index + 1,
+                arrays,
+                {k: log[k].at[index].set(jnp.float32(metrics[k])) for k in log},
+            )
 
         names = step.eval_shape(arrays, data, first)[1]
         log = {name: jnp.zeros(LONGEST_SCAN, jnp.float32) for name in names}

@@ -1,0 +1,46 @@
+# Each target makes its own environment in $(VENV), from any Python 3.11 or later.
+PYTHON ?= $(shell for p in python3 python python3.14 python3.13 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+# CUDA 13 needs driver 580 or later.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
+	| sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
+CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo ,cuda13 || echo ,cuda12))
+
+# Several test processes share one card.
+export XLA_PYTHON_CLIENT_PREALLOCATE = false
+
+.PHONY: demo test test-gpu examples lint docs bench
+.PRECIOUS: $(VENV)/.has-%
+
+demo: $(VENV)/.has-tables
+	$(BIN)/gxflow demo
+
+test: $(VENV)/.has-test
+	JAX_PLATFORMS=cpu $(BIN)/pytest -q -n 2 -m "not examples"
+
+test-gpu: $(VENV)/.has-test
+	JAX_PLATFORMS=cuda,cpu $(BIN)/pytest -q -n 2 -m "not examples"
+
+examples: $(VENV)/.has-test
+	$(BIN)/pytest -q -n 2 -m examples
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright --pythonpath $(BIN)/python
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.has-dev
+	$(BIN)/mkdocs build --strict
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks $(PARTS) $(if $(DATA),--data $(DATA)) $(if $(JUDGE),--judge $(JUDGE))
+
+$(VENV)/.has-%: pyproject.toml
+	@test -n "$(PYTHON)" || { echo "gxflow needs Python 3.11 or later: set PYTHON."; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[$*$(CUDA)]"
+	touch $@

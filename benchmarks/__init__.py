@@ -1,0 +1,1 @@
+"""gxflow beside its peers: `python -m benchmarks --help`."""

@@ -1,0 +1,98 @@
+"""Every other call that users make: first calls, scaling, memory, files and commands."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+
+import gxflow as gx
+
+from .measure import Row, duration, timed, warm
+
+ALONE = """
+import re, time, jax, numpy as np, gxflow as gx
+flow, key = gx.load({path!r}), jax.random.key(0)
+x = np.random.default_rng(0).normal(size=({rows}, *flow.shape)).astype("float32")
+started = time.perf_counter()
+assert np.isfinite({call}).all()
+print(time.perf_counter() - started)
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+def alone(case, path, call, rows):
+    """One call in a new process, with its compilation and the process's peak memory."""
+    code = ALONE.format(path=str(path), call=call, rows=rows)
+    seconds, peak = map(float, subprocess.check_output([sys.executable, "-c", code]).split())
+    return Row(case, seconds, f"peak {peak / 1e6:.2f} GB")
+
+
+def both(case, function, *arguments, **options):
+    first = timed(function, *arguments, **options)[1]
+    return Row(case, warm(function, *arguments, **options)[1], f"first call {duration(first)}")
+
+
+def table(rows):
+    rng = np.random.default_rng(0)
+    columns = {f"x{i}": rng.lognormal(size=rows).round(4) for i in range(4)}
+    return pd.DataFrame(
+        columns | {"kind": rng.choice(list("abc"), rows), "count": rng.poisson(9, rows)}
+    )
+
+
+def models(folder, key):
+    x = gx.datasets.swiss_roll(key, 100_000)
+    flow, path, few = gx.train(x, key=key, progress=False), folder / "roll", np.asarray(x[:1000])
+    yield both("save", gx.save, path, flow)
+    yield both("load", gx.load, path)
+    for rows in (1000, 100_000, 1_000_000):
+        yield alone(f"first sample, {rows:,} rows", path, "flow.sample(key, len(x))", rows)
+        yield alone(f"first log_prob, {rows:,} rows", path, "flow.log_prob(x)", rows)
+    yield both("sample, 1 row", flow.sample, key)
+    yield both("log_prob, 1 row", flow.log_prob, few[0])
+    yield both("log_prob, 1,000 rows", flow.log_prob, few)
+    yield Row("log_prob, then 1,371 rows", timed(flow.log_prob, np.asarray(x)[:1371])[1])
+    yield both("log_prob, 1,000 rows, in jit(vmap)", jax.jit(jax.vmap(flow.log_prob)), few)
+    yield both("sample_and_log_prob, 1,000 rows", flow.sample_and_log_prob, key, 1000)
+    yield both("trajectory, 1,000 rows, 6 times", flow.trajectory, few, np.linspace(0, 1, 6))
+    yield both("sample_sde, 1,000 rows", flow.sample_sde, key, 1000)
+    net = gx.TimeDependentResNet(784, 256, 512, 3, key=key)
+    net = jax.tree.map(lambda a: a + 0.01 * jax.random.normal(key, a.shape), net)
+    gx.save(folder / "wide", gx.ContinuousNormalizingFlow(net, 784))
+    yield alone("first exact log_prob, 8 x 784", folder / "wide", "flow.log_prob(x)", 8)
+    a, b = np.random.default_rng(0).normal(size=(2, 512, 784)).astype("float32")
+    yield both("mmd, 512 x 784, groups of 4", gx.mmd, a, b, group_size=4)
+
+
+def tables_and_commands(folder, key):
+    for rows in (100_000, 1_000_000):
+        model, seconds = timed(gx.train, table(rows), key=key, steps=300, progress=False)
+        yield Row(f"train for 300 steps on a table of {rows:,} rows", seconds)
+    yield both("sample a table, 10,000 rows", model.sample, key, 10_000)
+    yield both("score a table, 10,000 rows", model.log_prob, table(10_000), key=key)
+    table(1000).to_csv(folder / "t.csv", index=False)
+    env = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "cache")}
+    lines = ["--help", "train t.csv -o m", "sample m -o s.csv", "score m t.csv -o s.csv", "info m"]
+    commands = {"import gxflow": ["-c", "import gxflow"]}
+    commands |= {f"gxflow {line.split()[0]}": ["-m", "gxflow", *line.split()] for line in lines}
+    for name, arguments in commands.items():
+        call = {
+            "args": [sys.executable, *arguments],
+            "cwd": folder,
+            "env": env,
+            "capture_output": True,
+            "check": True,
+        }
+        first, again = (timed(subprocess.run, **call)[1] for _ in range(2))
+        yield Row(f"`{name}`", again, f"first run {duration(first)}")
+
+
+def run(options):
+    with tempfile.TemporaryDirectory() as folder:
+        yield from models(Path(folder), jax.random.key(0))
+        yield from tables_and_commands(Path(folder), jax.random.key(0))

@@ -1,0 +1,105 @@
+"""Solving one trained field: the same weights in every library, against a float64 reference."""
+
+import diffrax
+import jax
+import numpy as np
+
+import gxflow as gx
+
+from . import by_hand
+from .measure import Row, timed, warm
+
+CASES = [(2, 10_000), (2, 1), (10, 1000), (100, 100)]
+CHECKED_ROWS = 1000
+
+
+def curved_data(key, n, size):
+    """The swiss roll, then columns that bend with it."""
+    roll = gx.datasets.swiss_roll(key, n)
+    rng = np.random.default_rng(0)
+    bends = np.sin(roll @ rng.normal(size=(2, size - 2))) + 0.3 * jax.random.normal(
+        key, (n, size - 2)
+    )
+    return np.hstack([roll, bends])
+
+
+def in_torch(net):
+    """The default field around a `TimeDependentResNet`, as a function for torchdiffeq."""
+    import torch
+    from torch.nn.functional import linear, silu
+
+    from .peers import tensor
+
+    net = jax.tree.map(lambda a: tensor(a.T), net)
+    frequencies = tensor(np.pi / 2 * np.arange(1, net.context.frequencies + 1))
+
+    def dense(layer, x):
+        return linear(x, layer.weight, layer.bias)
+
+    def field(x, t):
+        angles, variance = t * frequencies, t**2 + (1 - t) ** 2
+        context = silu(dense(net.context.time, torch.cat([angles.sin(), angles.cos()])))
+        scaled = x * variance.rsqrt()
+        h = dense(net.first, scaled)
+        for block in net.blocks:
+            hidden = dense(block.up, h) * (1 + dense(block.scale, context)) + dense(
+                block.shift, context
+            )
+            h = h + dense(block.down, silu(hidden))
+        output = dense(net.last, h) + dense(net.gain, context) * scaled
+        return (2 * t - 1) / variance * x + output * variance.rsqrt()
+
+    return field
+
+
+def compare(trained, x):
+    from . import peers
+
+    rows, size = x.shape
+    flow = gx.ContinuousNormalizingFlow(trained.field, size)
+    z, x0 = (
+        np.asarray(trained.transform.forward(x)),
+        np.asarray(flow.source.sample(jax.random.key(2), rows)),
+    )
+    torch_field = in_torch(flow.field.net)
+    with jax.enable_x64():
+        tight = flow.with_solver(diffrax.Dopri8(), rtol=1e-9, atol=1e-9)
+        truths = (
+            np.asarray(tight.log_prob(z[:CHECKED_ROWS])),
+            np.asarray(tight.from_source(x0[:CHECKED_ROWS])),
+        )
+    tasks = [
+        ("log_prob", flow.log_prob, by_hand.log_prob, peers.flow_matching_log_prob, z),
+        ("sample", flow.from_source, by_hand.sample, peers.flow_matching_sample, x0),
+    ]
+    for (name, ours, plain, theirs, points), truth in zip(tasks, truths, strict=True):
+
+        def measure(function, *arguments, truth=truth, points=points):
+            result, seconds = warm(function, *arguments, points)
+            return seconds, f"error {np.abs(np.asarray(result)[:CHECKED_ROWS] - truth).mean():.1e}"
+
+        case, mine, baseline = (
+            f"{name}, {rows:,} x {size}",
+            measure(ours),
+            measure(plain, flow.field),
+        )
+        yield Row(case, *mine, "flow_matching", *measure(theirs, torch_field))
+        yield Row(case, *mine, "JAX by hand", *baseline)
+        if rows > 1000:
+            yield Row(
+                f"{case}, in jit",
+                *measure(jax.jit(lambda x, ours=ours: ours(x))),
+                "JAX by hand",
+                *baseline,
+            )
+
+
+def run(options):
+    key, flows = jax.random.key(0), {}
+    for size, rows in CASES:
+        if size not in flows:
+            steps = None if size == 2 else 1000
+            flows[size], _ = timed(
+                gx.train, curved_data(key, 100_000, size), key=key, steps=steps, progress=False
+            )
+        yield from compare(flows[size], curved_data(jax.random.key(1), rows, size))

@@ -1,0 +1,50 @@
+"""Timing, and the rows of the table."""
+
+import os
+import sys
+import time
+from typing import NamedTuple
+
+import jax
+
+
+class Row(NamedTuple):
+    case: str
+    seconds: float | None
+    accuracy: str = ""
+    peer: str = ""
+    peer_seconds: float | None = None
+    peer_accuracy: str = ""
+
+    def cells(self):
+        ratio = (
+            f"{self.peer_seconds / self.seconds:.2f}x" if self.seconds and self.peer_seconds else ""
+        )
+        ours, theirs = duration(self.seconds), duration(self.peer_seconds)
+        return [self.case, ours, self.accuracy, self.peer, theirs, self.peer_accuracy, ratio]
+
+
+def duration(seconds):
+    if seconds is None:
+        return ""
+    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{1000 * seconds:.3g} ms"
+
+
+def timed(function, *arguments, **options):
+    """The result and the seconds of one call, once every device has finished."""
+    started = time.perf_counter()
+    result = jax.block_until_ready(function(*arguments, **options))
+    if "torch" in sys.modules and sys.modules["torch"].cuda.is_available():
+        sys.modules["torch"].cuda.synchronize()
+    return result, time.perf_counter() - started
+
+
+def warm(function, *arguments, repeats=3, **options):
+    """The result and the best time of several calls after the first."""
+    result, _ = timed(function, *arguments, **options)
+    return result, min(timed(function, *arguments, **options)[1] for _ in range(repeats))
+
+
+def hardware():
+    device = jax.devices()[0].device_kind
+    return f"{device}; {len(os.sched_getaffinity(0))} cores; jax {jax.__version__}"

@@ -1,0 +1,68 @@
+"""Held-out NLL on real tables, with the same dequantised numbers for every model."""
+
+import jax
+import numpy as np
+import pandas as pd
+from sklearn.mixture import GaussianMixture
+
+import gxflow as gx
+
+from .measure import Row, timed
+
+SPLITS = 3
+
+
+def magic(folder):
+    x = np.unique(pd.read_csv(folder / "magic04.data", header=None).iloc[:, :10].to_numpy(), axis=0)
+    x = np.random.default_rng(0).permutation(x)
+    return x[1890:], x[:1890]
+
+
+def small_tables(folder):
+    frames = {
+        "red wine": pd.read_csv(folder / "winequality-red.csv", sep=";").drop_duplicates(),
+        "penguins": pd.read_csv(folder / "penguins.csv").iloc[:, 2:6].dropna(),
+        "Old Faithful": pd.read_csv(folder / "faithful.csv").iloc[:, 1:],
+    }
+    return {name: frame.to_numpy(float) for name, frame in frames.items()}
+
+
+def split(x, seed):
+    """Each value is spread over its column's usual gap, and a fifth of the rows is held out."""
+    rng = np.random.default_rng(seed)
+    gaps = [np.median(np.diff(np.unique(column))) for column in x.T]
+    x = rng.permutation(x + gaps * rng.uniform(-0.5, 0.5, x.shape))
+    return x[len(x) // 5 :], x[: len(x) // 5]
+
+
+def mixture_nll(train, test):
+    mean, spread = train.mean(0), train.std(0)
+    z = (train - mean) / spread
+    fits = [GaussianMixture(k, n_init=3, random_state=0).fit(z) for k in range(1, 11)]
+    return (
+        -min(fits, key=lambda fit: fit.bic(z)).score((test - mean) / spread) + np.log(spread).sum()
+    )
+
+
+def compare(name, splits):
+    from .peers import Spline
+
+    results = []
+    for seed, (train, test) in enumerate(splits):
+        flow, ours = timed(gx.train, train, key=jax.random.key(seed), progress=False)
+        spline, theirs = timed(Spline(train).fit_with_early_stopping)
+        scores = (
+            -flow.log_prob(test).mean(),
+            -spline.log_prob(test).mean(),
+            mixture_nll(train, test),
+        )
+        results.append([ours, theirs, *scores])
+    ours, theirs, nll, spline_nll, mixture = np.mean(results, 0)
+    accuracy = f"NLL {spline_nll:.3f}; Gaussian mixture {mixture:.3f}"
+    return Row(f"train on {name}", ours, f"NLL {nll:.3f}", "zuko", theirs, accuracy)
+
+
+def run(options):
+    yield compare("MAGIC", [magic(options.data / "tables")])
+    for name, x in small_tables(options.data / "tables").items():
+        yield compare(name, [split(x, seed) for seed in range(SPLITS)])

@@ -1,0 +1,79 @@
+"""What the Trainer adds to a step, once it is compiled."""
+
+import itertools
+import re
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import gxflow as gx
+
+from . import by_hand
+from .measure import Row, timed
+
+STEPS, ROUNDS = 3000, 3
+
+
+def step_seconds(net, data, key, **options):
+    marks = []
+    clock = gx.Callback(lambda result: marks.append(time.perf_counter()), STEPS)
+    gx.Trainer(progress=False, **options).train(
+        net,
+        by_hand.matching_loss,
+        data,
+        optax.adam(1e-3),
+        steps=STEPS * (ROUNDS + 1),
+        key=key,
+        callbacks=[clock],
+    )
+    return np.median(np.diff(marks)) / STEPS
+
+
+def resident_megabytes():
+    return int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
+
+
+def run(options):
+    key = jax.random.key(0)
+    x, net = gx.datasets.swiss_roll(key, 100_000), gx.TimeDependentResNet(2, key=key)
+    for batch_size in (128, 1024):
+        scan, state = by_hand.scan_training(
+            by_hand.matching_loss, net, optax.adam(1e-3), x, batch_size, STEPS
+        )
+        bare = np.median([timed(scan, state, key)[1] for _ in range(ROUNDS + 1)][1:]) / STEPS
+        with tempfile.TemporaryDirectory() as folder:
+            ours = step_seconds(net, gx.Batches(x, batch_size), key, checkpoint_dir=folder)
+        yield Row(f"a step of {batch_size} rows, checkpoints on", ours, "", "bare scan", bare)
+        rows, rng = np.asarray(x), np.random.default_rng(0)
+        batches = (rows[rng.integers(len(rows), size=n)] for n in itertools.repeat(batch_size))
+        yield Row(
+            f"a step of {batch_size} rows, from an iterator",
+            step_seconds(net, batches, key),
+            "",
+            "gx.Batches",
+            ours,
+        )
+
+    sizes = []
+    watch = gx.Callback(lambda result: sizes.append(resident_megabytes()), 100_000)
+    with tempfile.TemporaryDirectory() as folder:
+        _, seconds = timed(
+            gx.Trainer(checkpoint_dir=folder, progress=False).train,
+            jnp.zeros(2),
+            lambda w, batch, key: jnp.mean((w - batch) ** 2),
+            gx.Batches(x, 8),
+            optax.sgd(0.01),
+            steps=1_000_000,
+            key=key,
+            callbacks=[watch],
+        )
+    yield Row(
+        "a million tiny steps",
+        seconds,
+        f"{sizes[0]:.0f} MB at 100,000, {sizes[-1]:.0f} MB at the end",
+    )

@@ -1,0 +1,92 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import gxflow as gx
+from gxflow.storage import files
+
+
+class Mine(eqx.Module):
+    mlp: eqx.nn.MLP
+
+    def __call__(self, t, x, cond):
+        return self.mlp(x)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+def test_awkward_leaves_come_back_whole(path, key):
+    tree = {
+        "transposed": np.arange(6.0).reshape(2, 3).T,
+        "others": (
+            jnp.ones((), jnp.bfloat16),
+            jnp.zeros((0, 2), bool),
+            [None, "=text", float("inf"), 3],
+        ),
+        "layer": eqx.nn.MLP(2, 2, 3, 1, activation=jax.nn.gelu, key=key),
+    }
+    gx.save(path, [tree, key])
+    loaded, loaded_key = gx.load(path)
+    assert eqx.tree_equal(loaded, tree, typematch=True)
+    assert loaded_key == key
+    (path.parent / "plain").touch()
+    assert path.stat().st_mode == (path.parent / "plain").stat().st_mode
+
+
+def test_a_users_class_needs_like_or_registering(path, key):
+    flow, other = (
+        gx.ContinuousNormalizingFlow(Mine(eqx.nn.MLP(2, 2, 3, 1, key=k)), 2)
+        for k in jax.random.split(key)
+    )
+    gx.save(path, flow)
+    with pytest.raises(ValueError, match=r"`Mine`.*gx.register"):
+        gx.load(path)
+    assert eqx.tree_equal(gx.load(path, like=other), flow)
+    assert eqx.tree_equal(gx.load(path, like=other.field), flow)
+    with pytest.raises(ValueError, match="in the file but"):
+        gx.load(path, like=gx.ContinuousNormalizingFlow(Mine(eqx.nn.MLP(2, 2, 5, 1, key=key)), 2))
+    gx.register(Mine)
+    assert eqx.tree_equal(gx.load(path), flow)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:-3], "truncated"),
+        (lambda data: b"", "truncated"),
+        (lambda data: data[:-1] + b"\x01", "checksum"),
+        (lambda data: data.replace(b"12345", b"12346"), "checksum"),
+        (lambda data: safetensors.numpy.save({"a": np.ones(2)}), "not one written by gxflow"),
+        (
+            lambda data: data.replace(b'"gxflow_format":"1"', b'"gxflow_format":"9"'),
+            "Upgrade gxflow",
+        ),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_reason(path, damage, message):
+    gx.save(path, [jnp.ones(4), 12345])
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ValueError, match=message):
+        gx.load(path)
+
+
+@pytest.mark.parametrize("name", ["os.system", "gxflow.train"])
+def test_a_file_cannot_name_arbitrary_code(path, name):
+    files.write(path, {"kind": "model", "model": {"function": name}}, {})
+    with pytest.raises(ValueError, match="does not know"):
+        gx.load(path)
+
+
+def test_a_failed_write_leaves_the_old_file(path):
+    gx.save(path, 1)
+    with pytest.raises(KeyError), files.atomic_write(path) as file:
+        file.write(b"half")
+        raise KeyError
+    assert gx.load(path) == 1
+    assert list(path.parent.iterdir()) == [path]

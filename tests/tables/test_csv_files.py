@@ -1,0 +1,84 @@
+import io
+
+import pandas as pd
+import pytest
+
+from gxflow.tables.csv_files import CsvOptions, read_csv, write_csv
+
+CLEAN = "name,size,count\nNone,1.5,3\nfir,2.25,\nfir,3.0,5\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **options):
+        path = tmp_path / "table.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_csv(path, CsvOptions(**options))
+
+    return read
+
+
+def test_a_clean_file(read):
+    frame = read(CLEAN)
+    assert frame.to_dict("list") == {
+        "name": ["None", "fir", "fir"],
+        "size": [1.5, 2.25, 3],
+        "count": [3, None, 5],
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (CLEAN.replace(",", ";"), {}),
+        (CLEAN.replace(",", "\t"), {}),
+        (CLEAN.replace(",", " , "), {}),
+        ("\ufeff" + CLEAN.replace("\n", "\r\n"), {}),
+        ("\n\n" + CLEAN.replace("\n", "\n\n,,\n"), {}),
+        (CLEAN.replace("\n", ",\n"), {}),
+        (CLEAN.replace(",\n", ",?\n"), {"na": ["?"]}),
+        (CLEAN.replace(",", ";").replace(".", ","), {"decimal": ","}),
+        ("Trees\n\n" + CLEAN, {"skip": 2}),
+        (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
+    ],
+)
+def test_files_as_people_save_them(read, content, options):
+    found = read(content, **options).dropna(how="all").dropna(how="all", axis=1)
+    pd.testing.assert_frame_equal(found.reset_index(drop=True), read(CLEAN))
+
+
+def test_a_file_with_no_header_loses_no_row(read):
+    frame = read(CLEAN.partition("\n")[2])
+    assert list(frame) == ["column_1", "column_2", "column_3"]
+    pd.testing.assert_frame_equal(frame.set_axis(list(read(CLEAN)), axis=1), read(CLEAN))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("Trees\n" + CLEAN, "--skip"),
+        ("Trees,,\n" + CLEAN, "--skip"),
+        (CLEAN.replace("fir", "f\xf6hre").encode("cp1252"), "--encoding"),
+        ("size,2020\n1.5,3\n2.5,4\n", "--header or --no-header"),
+        ("a;b\n1.234;x\n987;y\n", "--decimal"),
+        ("a,b\n1,2\n3,4,5\n6,7\n", "more cells"),
+        ("\n\n", "no rows"),
+    ],
+)
+def test_an_ambiguous_file_is_refused_with_the_flag(read, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(content)
+
+
+def test_text_stays_text_and_comes_back(read):
+    frame = pd.DataFrame({"=sum": ["=1+1", "@x", "-a", "'=b", "007", "-"], "n": [-1.5] * 6})
+    file = io.BytesIO()
+    write_csv(file, frame)
+    assert [line.split(",")[0] for line in file.getvalue().decode().split()][:5] == [
+        "'=sum",
+        "'=1+1",
+        "'@x",
+        "'-a",
+        "''=b",
+    ]
+    assert read(file.getvalue()).to_dict("list") == frame.to_dict("list")

@@ -1,0 +1,139 @@
+import itertools
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import gxflow as gx
+
+
+def make_frame(n, seed):
+    rng = np.random.default_rng(seed)
+    big = rng.random(n) < 0.3
+    return pd.DataFrame(
+        {
+            "row": np.arange(n),
+            "kind": np.where(big, "big", "small"),
+            "size": rng.normal(5 * big, 1),
+            "count": rng.poisson(4, n).astype("int32"),
+            "sparse": np.where(rng.random(n) < 0.6, np.nan, rng.normal(1e9, 2, n)),
+            "flag": big & (rng.random(n) < 0.5),
+            "note": [f"text {i}" for i in range(n)],
+            "day": pd.date_range("2020-01-01", periods=n).astype(str),
+        }
+    )
+
+
+def train(frame, **options):
+    return gx.train(frame, key=jax.random.key(0), progress=False, **options)
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    path = tmp_path_factory.mktemp("table") / "table.safetensors"
+    gx.save(path, train(make_frame(3000, 0), steps=600))
+    return gx.load(path)
+
+
+def test_samples_have_the_frames_columns_types_and_structure(table, key):
+    samples = table.sample(key, 4000)
+    assert samples.dtypes.equals(make_frame(5, 0).drop(columns=["row", "note", "day"]).dtypes)
+    np.testing.assert_allclose(samples.groupby("kind")["size"].mean(), [5, 0], atol=0.2)
+    assert samples["sparse"].isna().mean() == pytest.approx(0.6, abs=0.04)
+    assert samples["sparse"].std() == pytest.approx(2, abs=0.2)
+    assert samples["count"].min() == 0
+
+
+def test_the_report_names_each_treatment(table):
+    for words in (
+        "3,000 of 3,000",
+        "row numbers",
+        "free text",
+        "dates",
+        "2 categories",
+        "some empty",
+    ):
+        assert words in table.report
+
+
+def test_scores_match_the_truth_whatever_the_columns_order(table, key):
+    frame = make_frame(2000, 1)
+    truth = (
+        np.log(np.where(frame.kind == "big", 0.15, 0.7))
+        + stats.norm.logpdf(frame["size"], 5 * (frame.kind == "big"))
+        + stats.poisson.logpmf(frame["count"], 4)
+        + np.where(
+            frame["sparse"].isna(),
+            np.log(0.6),
+            np.log(0.4) + stats.norm.logpdf(frame["sparse"], 1e9, 2),
+        )
+    )
+    assert np.mean(truth - table.log_prob(frame.iloc[:, ::-1], key=key)) == pytest.approx(
+        0.03, abs=0.05
+    )
+
+
+def test_surprising_rows(table, key):
+    frame = make_frame(4, 1).assign(
+        kind=["small", None, "small", "huge"], flag=[True, False, False, False]
+    )
+    frame.loc[2, "size"] = np.nan
+    with pytest.warns(RuntimeWarning, match="never saw 'huge'"):
+        scores = table.log_prob(frame, key=key)
+    assert np.isfinite(scores[:3]).all()
+    assert scores[3] == -np.inf
+    with pytest.raises(ValueError, match="no column 'size'"):
+        table.log_prob(frame.drop(columns="size"), key=key)
+    with pytest.raises(ValueError, match="key="):
+        table.log_prob(frame)
+
+
+def test_categories_alone_sum_to_one_and_match_their_samples(key):
+    rng = np.random.default_rng(0)
+    first = rng.choice(list("abc"), 40)
+    model = train(pd.DataFrame({"p": first, "q": np.where(rng.random(40) < 0.8, first, "a")}))
+    grid = pd.DataFrame(itertools.product("abc", repeat=2), columns=["p", "q"])
+    probabilities = np.exp(model.log_prob(grid))
+    assert probabilities.sum() == pytest.approx(1)
+    assert probabilities.min() > 0
+    shares = model.sample(key, 100_000).value_counts(normalize=True).sort_index()
+    np.testing.assert_allclose(shares, probabilities, atol=0.005)
+
+
+def test_categories_follow_a_given_number(key):
+    model = train(make_frame(2000, 0)[["kind", "size"]], given=["size"])
+    samples = model.sample(key, 1000, cond={"size": [0.0, 5.0]})
+    assert np.mean((samples.kind == "big") == (samples["size"] == 5)) > 0.97
+
+
+def test_given_text_and_bounds(key):
+    frame = make_frame(1000, 0)[["kind", "size", "count"]].assign(size=lambda f: f["size"].abs())
+    model = train(frame, given="kind", bounds={"size": (0, None), "count": (0, None)}, steps=300)
+    samples = model.sample(key, 1000, cond={"kind": "big"})
+    assert samples["size"].mean() == pytest.approx(5, abs=0.3)
+    assert model.sample(key, 1000, cond={"kind": "small"})["size"].min() >= 0
+    assert np.isfinite(model.log_prob(frame, key=key)).all()
+    with pytest.raises(ValueError, match="never saw 'huge'"):
+        model.sample(key, cond={"kind": "huge"})
+    with pytest.raises(ValueError, match="needs values for"):
+        model.sample(key, 3)
+
+
+@pytest.mark.parametrize(
+    ("frame", "message"),
+    [
+        (pd.DataFrame({"a": ["1.5", "2.5", "oops", "4"]}), "data row 3 holds 'oops'"),
+        (pd.DataFrame({"a": ["1,5", "2,5", "3,25"]}), "--decimal"),
+        (pd.DataFrame({"a": ["$1", "$2", "$3"]}), "holds numbers"),
+        (pd.DataFrame({"a": [1.5, np.inf]}), "infinity in data row 2"),
+        (pd.DataFrame([[1.5, 2], [3, 4]], columns=["a", "a"]), "More than one column"),
+        (pd.DataFrame({"id": range(50)}), "No column is left"),
+        (pd.DataFrame(np.ones((3, 2001))), "limit of 2000"),
+        (pd.DataFrame({"a": pd.Categorical(range(50_001))}), "limit of 50000"),
+    ],
+)
+def test_bad_tables_are_refused(frame, message):
+    with pytest.raises(ValueError, match=message):
+        train(frame)

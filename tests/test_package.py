@@ -1,0 +1,27 @@
+import subprocess
+import sys
+
+import gxflow as gx
+
+
+def run(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+
+
+def test_importing_and_help_do_not_load_jax():
+    assert run("import sys, gxflow.cli.main; print('jax' in sys.modules)").stdout == "False\n"
+
+
+def test_loading_every_name_makes_no_array_and_sets_no_option():
+    code = """
+import jax, diffrax, optax
+before, arrays = dict(jax.config.values), len(jax.live_arrays())
+import gxflow
+[getattr(gxflow, name) for name in gxflow.__all__]
+print(before == dict(jax.config.values), len(jax.live_arrays()) - arrays)
+"""
+    assert run(code).stdout == "True 0\n"
+
+
+def test_every_public_name_is_documented():
+    assert [name for name in gx.__all__ if not getattr(gx, name).__doc__] == []
