@@ -1,7 +1,6 @@
 from . import datasets as datasets
 from . import metrics as metrics
 from . import plot as plot
-from . import transforms as transforms
 from .couplings import Coupling as Coupling
 from .couplings import Independent as Independent
 from .couplings import OptimalTransport as OptimalTransport

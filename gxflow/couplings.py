@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
 from .checks import check_count, is_concrete
 
@@ -154,7 +154,7 @@ def _squared_distances(a: Any, b: Any) -> Any:
     return (a**2).sum(1)[:, None] + (b**2).sum(1) - 2 * a @ b.T
 
 
-def _costs(x0: Any, x1: Any, cond: Any, xp: ModuleType) -> Float[ArrayLike, "data source"]:
+def _costs(x0: Any, x1: Any, cond: Any, xp: ModuleType) -> Any:
     cost = _squared_distances(x1, x0)
     if cond is None:
         return cost

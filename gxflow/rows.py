@@ -76,10 +76,11 @@ def over_rows(
     size: Any = math.prod(batch)  # symbolic under `jax.export`
     data = jax.tree.map(lambda a: a.reshape(size, *a.shape[len(batch) :]), data)
     if is_tracing():
+        count = jnp.asarray(size, "int32")
         # With no threads of ours, XLA needs wider blocks to share each one between cores.
         width = width * 4 if jax.default_backend() == "cpu" else width
-        width = width if jax.export.is_symbolic_dim(size) else min(width, max(size, 1))
-        results = _run(compute, shared, data, key, 0, jnp.asarray(size, "int32"), size, width)
+        width = min(width, max(size, 1)) if isinstance(size, int) else width
+        results = _run(compute, shared, data, key, 0, count, size, width)
     else:
         results = _in_chunks(compute, shared, data, key, size, width, skips_padding)
     return jax.tree.map(lambda a: _on_device(a.reshape(batch + a.shape[1:])), results)

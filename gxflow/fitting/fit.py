@@ -147,7 +147,7 @@ def train(
     check_count(steps, "steps")
     check_count(batch_size, "batch_size")
     check_groups(batch_size, method.group_size)
-    rate = plan.learning_rate * (1 if model is None else _FINE_TUNING_RATE)
+    rate = 1.0 if model is None else _FINE_TUNING_RATE
     if model is None:
         net = default_net(plan, problem, method.times, net_key) if net is None else net
         model = with_head_start(method.build(problem.parts._replace(net=net)), problem, net_key)
@@ -163,7 +163,7 @@ def train(
             model,
             method,
             Batches(data, batch_size),
-            default_optimizer(rate, steps) if optimizer is None else optimizer,
+            default_optimizer(plan, steps, rate) if optimizer is None else optimizer,
             steps=steps,
             key=train_key,
             average=max(1 - 25 / steps, 0.5),

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
@@ -24,7 +25,8 @@ class Plan:
     batch_size: int
     width: int
     blocks: int
-    learning_rate: float
+    muon_rate: float
+    adam_rate: float
     compute_dtype: str | None = None
 
 
@@ -47,14 +49,14 @@ def _for_vectors(problem: Problem, method: Method, accelerated: bool) -> Plan:
     batch_size = 256 if rows < 5000 or method.needs_distances else 512
     if accelerated and rows >= 20_000 and not method.needs_distances:
         width, batch_size = 2 * width, 4096
-    return Plan(_rounded(steps), batch_size, width, 3, 0.01)
+    return Plan(_rounded(steps), batch_size, width, 3, 0.01, 0.01)
 
 
 def _for_images(problem: Problem, method: Method, accelerated: bool) -> Plan:
-    steps = min(60 * math.sqrt(problem.rows), 12_000)
+    steps = min(60 * math.sqrt(problem.rows), 15_000)
     if accelerated:
-        return Plan(_rounded(steps * 2 / 3), 512, 192, 6, 0.005, "bfloat16")
-    return Plan(_rounded(steps), 128, 64, 4, 0.01)
+        return Plan(_rounded(steps / 2), 512, 192, 5, 0.005, 0.001, "bfloat16")
+    return Plan(_rounded(steps), 128, 64, 3, 0.01, 0.003)
 
 
 def _rounded(steps: float) -> int:
@@ -77,18 +79,22 @@ def default_net(plan: Plan, problem: Problem, times: int, key: PRNGKeyArray) -> 
     return TimeDependentResNet(hidden=2 * plan.width, **shared)
 
 
-def default_optimizer(learning_rate: float, steps: int) -> optax.GradientTransformation:
+def default_optimizer(plan: Plan, steps: int, scale: float = 1.0) -> optax.GradientTransformation:
     """Muon on the hidden matrices and Adam on the rest; a short warm-up, then linear decay to 0."""
     warmup = min(50, steps // 10)
 
     def schedule(count: Any) -> Any:
-        return learning_rate * jax.numpy.minimum((count + 1) / (warmup + 1), 1 - count / steps)
+        return scale * jnp.minimum((count + 1) / (warmup + 1), 1 - count / steps)
 
     def labels(weights: PyTree) -> PyTree[str]:
-        return jax.tree.map(
-            lambda a: "muon" if a.ndim == 2 and min(a.shape) >= _SMALLEST_FOR_MUON else "adam",
-            weights,
-        )
+        def label(weight: jax.Array) -> str:
+            is_hidden = weight.ndim == 2 and min(weight.shape) >= _SMALLEST_FOR_MUON
+            return "muon" if is_hidden else "adam"
 
-    muon = optax.contrib.muon(schedule)
-    return optax.partition({"muon": muon, "adam": optax.adam(schedule, b2=0.99)}, labels)
+        return jax.tree.map(label, weights)
+
+    parts = {
+        "muon": optax.contrib.muon(plan.muon_rate),
+        "adam": optax.adam(plan.adam_rate, b2=0.99),
+    }
+    return optax.chain(optax.partition(parts, labels), optax.scale_by_schedule(schedule))

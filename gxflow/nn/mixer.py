@@ -13,58 +13,52 @@ from ..storage import register
 from .embeddings import Context
 from .layers import Dense, check_one_sample, dtype_name, normal, normalize, working_dtype
 
-MIX = False
-_GROUPS = 4  # channel groups, each with its own mixing of the patches
-_SUMMARY = 8  # channels of each patch that the whole-image path reads and writes
+_SUMMARY = 8  # the whole-image path reads and writes one in this many of a patch's channels
 _TEMPLATE = 16  # channels of each patch that the context writes
 _MOST_PATCHES = 256
 
 
 @register
 class MixerBlock(eqx.Module):
-    """Three residual updates: from the whole image, between patches, and within each patch."""
+    """Two residual updates: one from a summary of the whole image, one within each patch."""
 
     gather: Dense
     whole_up: Dense
     whole_context: Dense
     whole_down: Dense
     scatter: Dense
-    mixing: Float[Array, "groups patches patches"]
     modulation: Dense
     up: Dense
     down: Dense
 
-    def __init__(self, patches: int, width: int, context: int, *, key: PRNGKeyArray) -> None:
-        keys = jax.random.split(key, 7)
-        self.gather = Dense(width, _SUMMARY, key=keys[0])
-        self.whole_up = Dense(patches * _SUMMARY, 2 * width, key=keys[1])
-        self.whole_context = Dense(context, 2 * width, key=key, gain=0.0)
-        self.whole_down = Dense(2 * width, patches * _SUMMARY, key=keys[2])
-        self.scatter = Dense(_SUMMARY, width, key=keys[3], gain=0.3)
-        self.mixing = normal(keys[4], (_GROUPS, patches, patches), 0.5 / patches**0.5)
-        self.modulation = Dense(context, 4 * width, key=key, gain=0.0)
-        self.up = Dense(width, 2 * width, key=keys[5])
-        self.down = Dense(2 * width, width, key=keys[6], gain=0.5)
+    def __init__(self, patches: int, width: int, *, key: PRNGKeyArray) -> None:
+        keys, summary = jax.random.split(key, 6), math.ceil(width / _SUMMARY)
+        self.gather = Dense(width, summary, key=keys[0])
+        self.whole_up = Dense(patches * summary, 2 * width, key=keys[1])
+        self.whole_context = Dense(width, 2 * width, key=key, gain=0.0)
+        self.whole_down = Dense(2 * width, patches * summary, key=keys[2])
+        self.scatter = Dense(summary, width, key=keys[3], gain=0.3)
+        self.modulation = Dense(width, 2 * width, key=key, gain=0.0)
+        self.up = Dense(width, 2 * width, key=keys[4])
+        self.down = Dense(2 * width, width, key=keys[5], gain=0.5)
 
     def __call__(self, h: Float[Array, "patches width"], context: Array) -> Array:
         whole = self.whole_up(self.gather(normalize(h)).ravel()) + self.whole_context(context)
-        h += self.scatter(self.whole_down(jax.nn.silu(whole)).reshape(len(h), _SUMMARY))
-        scale_a, shift_a, scale_b, shift_b = jnp.split(self.modulation(context), 4)
-        groups = (normalize(h) * (1 + scale_a) + shift_a).reshape(len(h), _GROUPS, -1)
-        if MIX:
-            h += jnp.einsum("gnm,mgc->ngc", self.mixing.astype(h.dtype), groups).reshape(h.shape)
-        return h + self.down(jax.nn.silu(self.up(normalize(h) * (1 + scale_b) + shift_b)))
+        h += self.scatter(self.whole_down(jax.nn.silu(whole)).reshape(len(h), -1))
+        scale, shift = jnp.split(self.modulation(context), 2)
+        return h + self.down(jax.nn.silu(self.up(normalize(h) * (1 + scale) + shift)))
 
 
 @register
 class PatchMixer(eqx.Module):
     """An image net in the style of MLP-Mixer (Tolstikhin et al. 2021). A new net outputs zero.
 
-    It is all matrix products, and each block has a narrow path that sees the whole image.
+    It is all matrix products. Patches meet through a narrow path that sees the whole image,
+    which learns much faster on a CPU than attention does.
 
     Args:
         shape: `(height, width)` or `(height, width, channels)`.
-        width: The channels of each patch; a multiple of 4.
+        width: The channels of each patch.
         blocks: The number of blocks.
         patch: The side of a patch. By default, the smallest that gives at most 64 patches.
         cond_shape: The shape of a real condition.
@@ -101,7 +95,7 @@ class PatchMixer(eqx.Module):
         self,
         shape: ShapeLike,
         width: int = 64,
-        blocks: int = 4,
+        blocks: int = 3,
         *,
         patch: int | None = None,
         cond_shape: ShapeLike | None = None,
@@ -113,8 +107,6 @@ class PatchMixer(eqx.Module):
     ) -> None:
         check_count(width, "width")
         check_count(blocks, "blocks")
-        if width % _GROUPS:
-            raise ValueError(f"`width` must be a multiple of {_GROUPS}, not {width}.")
         self.shape = as_shape(shape)
         self.patch = _checked_patch(self.shape, patch)
         self.cond_shape = as_optional_shape(cond_shape)
@@ -135,7 +127,7 @@ class PatchMixer(eqx.Module):
         self.positions = normal(position_key, (patches, width), 0.5)
         self.template = Dense(width, patches * _TEMPLATE, key=key, gain=0.0)
         self.paint = Dense(_TEMPLATE, width, key=paint_key)
-        self.blocks = tuple(MixerBlock(patches, width, width, key=k) for k in keys)
+        self.blocks = tuple(MixerBlock(patches, width, key=k) for k in keys)
         self.last_scale = Dense(width, width, key=key, gain=0.0)
         self.last = Dense(width, values, key=key, gain=0.0)
         self.gain = Dense(width, values, key=key, gain=0.0)

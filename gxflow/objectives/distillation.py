@@ -29,7 +29,7 @@ class Distillation(Method):
     def __call__(self, model: FlowMap, batch: Batch, key: PRNGKeyArray) -> Loss:
         ends_key, time_key = jax.random.split(key)
         ends = draw_ends(model, batch, ends_key)
-        t, t_to = jump_times(time_key, len(ends.x1), instantaneous=0.25)
+        t, t_to = jump_times(time_key, len(ends.x1), model, None, instantaneous=0.25)
         xt = model.path.sample(t, ends.x0, ends.x1)
         velocity: Array = jax.lax.stop_gradient(jax.vmap(self.teacher.field)(t, xt, ends.cond))
         errors = mean_flow_errors(model, t, xt, ends.cond, t_to, velocity)

@@ -11,13 +11,13 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..checks import leading_axes
 from ..models.base import GenerativeModel
+from ..models.flow_map import FlowMap
 from ..paths import Path
 from .method import Batch
 
 _POOL_ROWS = 512  # pooling costs the square of this
 _POOL_PRECISION = 0.02  # the rounding error allowed in a log weight
-_LAST_START = 0.99
-_CROWDING = 1.0
+_CENTRAL_SHARE, _CENTRAL_MEAN, _CENTRAL_SPREAD = 2 / 3, -0.3, 1.5
 
 
 class Ends(NamedTuple):
@@ -82,22 +82,23 @@ def mean_square(values: Array) -> Float[Array, " n"]:
 
 
 def jump_times(
-    key: PRNGKeyArray,
-    n: int,
-    *,
-    start: float = 0.0,
-    instantaneous: float = 0.0,
-    uniform: bool = False,
+    key: PRNGKeyArray, n: int, model: FlowMap, central: float | None, instantaneous: float = 0.0
 ) -> tuple[Float[Array, " n"], Float[Array, " n"]]:
-    """Times to jump from and to. A share of the jumps have no length.
+    """Times to jump from and to: uniform, but logit-normal for a `central` share of the pairs.
 
-    Which mode a sample ends in is settled close to the noise, so the starts crowd there.
+    An `instantaneous` share of the jumps have no length.
     """
-    from_key, to_key, still_key = jax.random.split(key, 3)
-    u = stratified(from_key, n)
-    t = start + ((1 - start) * u if uniform else (_LAST_START - start) * u**_CROWDING)
-    moves = ~jax.random.bernoulli(still_key, instantaneous, (n,))
-    return t, t + moves * (1 - t) * jax.random.uniform(to_key, (n,))
+    from_key, to_key, middle_key, share_key = jax.random.split(key, 4)
+    t = stratified(from_key, n)
+    t_to = t + (1 - t) * jax.random.uniform(to_key, (n,))
+    middle = jax.nn.sigmoid(_CENTRAL_MEAN + _CENTRAL_SPREAD * jax.random.normal(middle_key, (2, n)))
+    central = _CENTRAL_SHARE * is_picture(model) if central is None else central
+    is_central, is_still = jax.random.uniform(share_key, (2, n)) < jnp.array(
+        [[central], [instantaneous]]
+    )
+    t, t_to = jnp.where(is_central, middle.min(0), t), jnp.where(is_central, middle.max(0), t_to)
+    t, t_to = (model.start + (1 - model.start) * v for v in (t, t_to))
+    return t, jnp.where(is_still, t, t_to)
 
 
 def is_picture(model: GenerativeModel) -> bool:

@@ -16,7 +16,6 @@ from .draws import Ends, can_pool, draw_ends, is_picture, jump_times, pooled
 from .method import Batch, FlowMapMethod, Loss
 
 _PAPER_START = 0.006
-_SHORTEST_JUMP = 1e-3
 
 
 class Decrement(eqx.Module):
@@ -115,7 +114,8 @@ class IMM(FlowMapMethod):
         path: For `train`, the new model's path.
         parameterization: For `train`, the new model's parameterisation.
         start: For `train`, the new model's earliest time.
-        uniform_times: Draw times uniformly, as the paper does, not crowded towards the noise.
+        central: The share of time pairs drawn near the middle of the path and not uniformly.
+            By default 0, or 2/3 for images.
         pool: Average each path's end over the batch, as in `FlowMatching`.
 
     Example:
@@ -132,7 +132,7 @@ class IMM(FlowMapMethod):
     path: Path | None = None
     parameterization: Parameterization | None = None
     start: float = 0.0
-    uniform_times: bool = False
+    central: float | None = None
     pool: bool = True
 
     @staticmethod
@@ -144,7 +144,7 @@ class IMM(FlowMapMethod):
             path=path,
             parameterization=EulerParameterization() if path is None else None,
             start=_PAPER_START,
-            uniform_times=True,
+            central=0.0,
             pool=False,
         )
 
@@ -154,12 +154,9 @@ class IMM(FlowMapMethod):
         ends = draw_ends(model, batch, ends_key)
         check_groups(len(ends.x1), self.group_size)
         groups = len(ends.x1) // self.group_size
-        t, t_to = jump_times(time_key, groups, start=model.start, uniform=self.uniform_times)
-        if not self.uniform_times:
-            t_to = jnp.maximum(t_to, t + _SHORTEST_JUMP)
-        return self.at_times(
-            model, ends, t, t_to, pool=self.pool and can_pool(model, batch, model.path)
-        ), {}
+        t, t_to = jump_times(time_key, groups, model, self.central)
+        pool = self.pool and can_pool(model, batch, model.path)
+        return self.at_times(model, ends, t, t_to, pool=pool), {}
 
     def at_times(
         self, model: FlowMap, ends: Ends, t: Array, t_to: Array, *, pool: bool = False

@@ -45,7 +45,8 @@ class MeanFlow(FlowMapMethod):
             0, or 1 for images.
         path: For `train`, the new model's path.
         parameterization: For `train`, the new model's parameterisation.
-        uniform_times: Draw times uniformly, not crowded towards the noise.
+        central: The share of time pairs drawn near the middle of the path and not uniformly.
+            By default 0, or 2/3 for images.
         pool: Average each path's velocity over the batch, as in `FlowMatching`.
     """
 
@@ -53,7 +54,7 @@ class MeanFlow(FlowMapMethod):
     power: float | None = None
     path: Path | None = None
     parameterization: Parameterization | None = None
-    uniform_times: bool = False
+    central: float | None = None
     pool: bool = True
 
     @staticmethod
@@ -63,7 +64,7 @@ class MeanFlow(FlowMapMethod):
             instantaneous=0.75,
             power=1.0,
             parameterization=EulerParameterization(),
-            uniform_times=True,
+            central=0.0,
             pool=False,
         )
 
@@ -71,13 +72,7 @@ class MeanFlow(FlowMapMethod):
         self.check(model)
         ends_key, time_key = jax.random.split(key)
         ends, path = draw_ends(model, batch, ends_key), model.path
-        t, t_to = jump_times(
-            time_key,
-            len(ends.x1),
-            start=model.start,
-            instantaneous=self.instantaneous,
-            uniform=self.uniform_times,
-        )
+        t, t_to = jump_times(time_key, len(ends.x1), model, self.central, self.instantaneous)
         xt = path.sample(t, ends.x0, ends.x1)
         if self.pool and can_pool(model, batch, path):
             ends = pooled(path, t, ends)

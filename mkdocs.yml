@@ -1,0 +1,36 @@
+site_name: gxflow
+theme:
+  name: material
+  font: false
+nav:
+  - Concepts: index.md
+  - Choosing a method: methods.md
+  - Tasks:
+      - Densities: densities.md
+      - Few-step sampling: few-step.md
+      - Paths and couplings: transport.md
+      - Tables and commands: tables.md
+      - The Trainer: training.md
+      - Several devices: devices.md
+      - Files and export: files.md
+  - API: api.md
+  - Troubleshooting: troubleshooting.md
+  - From other libraries: names.md
+  - Performance: performance.md
+validation:
+  links:
+    anchors: warn
+markdown_extensions:
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            heading_level: 3
+            separate_signature: true
+            members_order: source
