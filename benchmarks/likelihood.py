@@ -42,7 +42,7 @@ def in_torch(net):
         scaled = x * variance.rsqrt()
         h = dense(net.first, scaled)
         for block in net.blocks:
-            hidden = dense(block.up, h) * (1 + dense(block.scale, context)) + dense(
+            hidden = dense(block.up, h) * (1 + linear(context, block.scale)) + dense(
                 block.shift, context
             )
             h = h + dense(block.down, silu(hidden))

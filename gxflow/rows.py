@@ -78,7 +78,7 @@ def over_rows(
     if is_tracing():
         count = jnp.asarray(size, "int32")
         # With no threads of ours, XLA needs wider blocks to share each one between cores.
-        width = width * 4 if jax.default_backend() == "cpu" else width
+        width = width * 8 if jax.default_backend() == "cpu" else width
         width = min(width, max(size, 1)) if isinstance(size, int) else width
         results = _run(compute, shared, data, key, 0, count, size, width)
     else:

@@ -43,7 +43,7 @@ def _for_vectors(problem: Problem, method: Method, accelerated: bool) -> Plan:
     inputs = math.prod(problem.parts.shape) + problem.cond_size
     width = 32 if inputs <= 3 else 64 if inputs <= 32 else 128 if inputs <= 256 else 256
     # Small data is fitted in few steps, and validation stops the run once it overfits.
-    steps = min(60 * math.sqrt(rows), 3000 if inputs <= 3 else 12_000) * max(rows / 1e5, 1) ** 0.25
+    steps = min(60 * math.sqrt(rows), 4000 if inputs <= 3 else 12_000) * max(rows / 1e5, 1) ** 0.25
     if method.times == 2 or method.needs_distances:
         steps = max(steps, min(3000, 4 * rows))
     batch_size = 256 if rows < 5000 or method.needs_distances else 512

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from ..checks import Shape, ShapeLike, as_optional_shape, as_shape, check_count
 from ..storage import register
 from .embeddings import Context
-from .layers import Dense, check_one_sample, dtype_name, working_dtype
+from .layers import Dense, check_one_sample, dtype_name, normal, working_dtype
 
 
 @register
@@ -20,19 +20,19 @@ class ResidualBlock(eqx.Module):
 
     up: Dense
     down: Dense
-    scale: Dense
-    shift: Dense
+    scale: Float[Array, "context hidden"]
+    shift: Float[Array, "context hidden"]
 
     def __init__(self, width: int, hidden: int, context: int, *, key: PRNGKeyArray) -> None:
         up_key, down_key = jax.random.split(key)
         self.up = Dense(width, hidden, key=up_key)
         self.down = Dense(hidden, width, key=down_key, gain=0.5)
-        self.scale = Dense(context, hidden, key=key, gain=0.0)
-        self.shift = Dense(context, hidden, key=key, gain=0.0)
+        self.scale = normal(key, (context, hidden), 0.0)
+        self.shift = normal(key, (context, hidden), 0.0)
 
     def __call__(self, h: Array, context: Array) -> Array:
-        modulated = self.up(h) * (1 + self.scale(context)) + self.shift(context)
-        return h + self.down(jax.nn.silu(modulated))
+        scale, shift = (context @ weight.astype(h.dtype) for weight in (self.scale, self.shift))
+        return h + self.down(jax.nn.silu(self.up(h) * (1 + scale) + shift))
 
 
 @register

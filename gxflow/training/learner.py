@@ -18,6 +18,7 @@ Metrics = dict[str, Float[Array, ""]]
 #: `objective(model, batch, key)` returns a loss, or a loss and a dict of scalar metrics.
 Objective = Callable[[Any, Any, PRNGKeyArray], Any]
 
+_SMALL_LEAF = 2**14
 _RESERVED = {"step", "skipped", "validation", "validation_step"}
 
 
@@ -110,7 +111,7 @@ class Learner:
             gradient, state.optimizer, weights, value=metrics["loss"]
         )
         # Squares, because a gradient whose square overflows would ruin Adam's second moment.
-        size = sum(_sum_of_squares(leaf) for leaf in jax.tree.leaves((gradient, updates)))
+        size = _sum_of_squares((gradient, updates))
         finite = jnp.isfinite(metrics["loss"] + size)
 
         def choose(new: PyTree, old: PyTree) -> PyTree:
@@ -169,8 +170,15 @@ def _hide(part: PyTree) -> PyTree:
     return jax.tree.map(lambda _: None, part)
 
 
-def _sum_of_squares(leaf: Array) -> Array:
-    return jnp.sum(jnp.abs(leaf.astype(jnp.promote_types(leaf.dtype, jnp.float32))) ** 2)
+def _sum_of_squares(tree: PyTree[Array]) -> Array:
+    leaves = [
+        a.ravel().astype(jnp.promote_types(a.dtype, "float32")) for a in jax.tree.leaves(tree)
+    ]
+    # Each reduction is a kernel to compile and to launch, so the small leaves share one.
+    small = [leaf for leaf in leaves if leaf.size <= _SMALL_LEAF]
+    parts = [leaf for leaf in leaves if leaf.size > _SMALL_LEAF]
+    parts += [jnp.concatenate(small)] if small else []
+    return jnp.real(sum(jnp.vdot(part, part) for part in parts))
 
 
 def _as_metrics(output: Any) -> Metrics:
