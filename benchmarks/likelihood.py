@@ -42,10 +42,8 @@ def in_torch(net):
         scaled = x * variance.rsqrt()
         h = dense(net.first, scaled)
         for block in net.blocks:
-            hidden = dense(block.up, h) * (1 + linear(context, block.scale)) + dense(
-                block.shift, context
-            )
-            h = h + dense(block.down, silu(hidden))
+            scale, shift = linear(context, block.scale), linear(context, block.shift)
+            h = h + dense(block.down, silu(dense(block.up, h) * (1 + scale) + shift))
         output = dense(net.last, h) + dense(net.gain, context) * scaled
         return (2 * t - 1) / variance * x + output * variance.rsqrt()
 

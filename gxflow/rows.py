@@ -19,7 +19,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from .checks import Shape, is_tracing
 
-_BLOCKS_PER_CHUNK = 8
+_BLOCKS_PER_CHUNK = 32
 
 
 class Rows(eqx.Module):
@@ -53,9 +53,11 @@ def in_blocks(function: Callable[..., PyTree], width: int, *rows: PyTree[Array])
 
 def block_width(numbers: int, passes: int = 1) -> int:
     """How many rows fill a CPU's cache or a GPU, at `passes` net evaluations for each row."""
-    budget = 2**10 if jax.default_backend() == "cpu" else 2**17
-    rows = budget // (max(passes, 2) * max(numbers // 64, 1))
-    return 2 ** int(math.log2(max(rows, 2)))
+    if jax.default_backend() == "cpu":
+        rows = max(128 // max(numbers // 16, 1), 32) // math.ceil(passes / 8)
+    else:
+        rows = 2**17 // (max(passes, 2) * max(numbers // 64, 1))
+    return 2 ** int(math.log2(max(rows, 4)))
 
 
 def over_rows(
@@ -78,7 +80,7 @@ def over_rows(
     if is_tracing():
         count = jnp.asarray(size, "int32")
         # With no threads of ours, XLA needs wider blocks to share each one between cores.
-        width = width * 8 if jax.default_backend() == "cpu" else width
+        width *= max(_threads() // 2, 1)
         width = min(width, max(size, 1)) if isinstance(size, int) else width
         results = _run(compute, shared, data, key, 0, count, size, width)
     else:
@@ -116,11 +118,11 @@ def _in_chunks(
     width: int,
     skips_padding: bool,
 ) -> PyTree[np.ndarray]:
-    blocks = _BLOCKS_PER_CHUNK if skips_padding else 1
-    while width >= 64 and size <= width // 16 * 2:
+    blocks = (_BLOCKS_PER_CHUNK if jax.default_backend() == "cpu" else 4) if skips_padding else 1
+    while width >= 64 and size <= width // 8:
         width //= 16
     width, capacity = (1, 1) if size == 1 else (width, width * blocks)
-    threads = _cores() if jax.default_backend() == "cpu" else 1
+    threads = _threads()
     # Chunks of equal length keep every core busy to the end.
     chunks = min(threads * math.ceil(size / (capacity * threads)), math.ceil(size / width))
     length = math.ceil(size / chunks) if size else 1
@@ -155,5 +157,7 @@ def _pad(rows: np.ndarray, capacity: int) -> np.ndarray:
     return padded
 
 
-def _cores() -> int:
+def _threads() -> int:
+    if jax.default_backend() != "cpu":
+        return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -44,8 +44,10 @@ def _for_vectors(problem: Problem, method: Method, accelerated: bool) -> Plan:
     width = 32 if inputs <= 3 else 64 if inputs <= 32 else 128 if inputs <= 256 else 256
     # Small data is fitted in few steps, and validation stops the run once it overfits.
     steps = min(60 * math.sqrt(rows), 4000 if inputs <= 3 else 12_000) * max(rows / 1e5, 1) ** 0.25
-    if method.times == 2 or method.needs_distances:
+    if method.times == 2:
         steps = max(steps, min(3000, 4 * rows))
+    if method.needs_distances:
+        steps *= 0.6  # straight paths are learnt sooner
     batch_size = 256 if rows < 5000 or method.needs_distances else 512
     if accelerated and rows >= 20_000 and not method.needs_distances:
         width, batch_size = 2 * width, 4096

@@ -166,7 +166,10 @@ class Integrator(eqx.Module):
         def norm(error: PyTree[Array]) -> Array:
             # One norm over everything would let a large x drown the error of the log-density.
             flat = ravel_pytree(error)[0]
-            return jnp.max(jnp.abs(flat[size:]), initial=jnp.sqrt(jnp.mean(flat[:size] ** 2)))
+            # A log-density also sums the errors of all of x, so more of them must be smaller.
+            strictness = min(max(size / 8, 1), 16) if len(flat) > size else 1
+            of_x = jnp.sqrt(strictness * jnp.mean(flat[:size] ** 2))
+            return jnp.max(jnp.abs(flat[size:]), initial=of_x)
 
         # A row that blows up shrinks its steps without end; the floor stops it promptly.
         floor = max(4 * float(jnp.finfo(dtype).eps), 1e-12)
