@@ -53,6 +53,10 @@ class ProbabilityDistribution(eqx.Module):
     cond_shape = None
     classes = None
 
+    def __hash__(self) -> int:
+        # `jax.jit(flow.log_prob)` hashes the model, and its arrays have no hash.
+        return id(self)
+
     @abc.abstractmethod
     def sample_one(self, key: PRNGKeyArray, cond: Array | None) -> Array:
         """Draw one sample."""

@@ -91,7 +91,7 @@ def _check_resolution(
     info = np.finfo(float_dtype())
     size = np.maximum(np.abs(lowest), np.abs(highest))
     spread = np.maximum(np.nanstd(rows, 0), (highest - lowest) / 1000)
-    lost = (highest > lowest) & (spread < 8 * np.maximum(info.eps * size, info.tiny * 1e4))
+    lost = (highest > lowest) & (spread < 4 * np.maximum(info.eps * size, info.tiny * 1e4))
     lost |= size > info.max / 1e4
     if lost.any():
         index, name = _column(lost, names)

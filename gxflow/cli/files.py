@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..storage.files import atomic_write
+from ..storage.files import atomic_write, check_replaceable
 
 DATA_NAMES, COND_NAMES = ("x", "x_train"), ("cond", "y", "y_train")
 
@@ -71,8 +71,7 @@ def check_output(path: Path, inputs: Sequence[Path | None], suffixes: Sequence[s
         raise ValueError(
             f"The output's name must end in {' or '.join(suffixes)}, not {path.name!r}."
         )
-    if path.is_dir():
-        raise ValueError(f"{path} is a folder. Name a file.")
+    check_replaceable(path)
     if path.exists() and any(p and p.exists() and path.samefile(p) for p in inputs):
         raise ValueError(f"Writing to {path} would destroy an input. Choose another name.")
     folder = next(parent for parent in path.resolve().parents if parent.exists())

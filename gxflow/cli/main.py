@@ -1,6 +1,7 @@
 """Arguments and exit codes. JAX is imported only once there is work to do."""
 
 import argparse
+import csv
 import sys
 import warnings
 from collections.abc import Sequence
@@ -9,6 +10,16 @@ from typing import Any
 
 #: Each method's name on the command line, and its public class.
 METHODS = {"flow-matching": "FlowMatching", "imm": "IMM", "meanflow": "MeanFlow"}
+_USER_ERRORS = (
+    ValueError,
+    TypeError,
+    OSError,
+    ImportError,
+    RuntimeError,
+    ArithmeticError,
+    MemoryError,
+    csv.Error,
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("gxflow: interrupted", file=sys.stderr)
         return 130
-    except (ValueError, TypeError, OSError, ImportError, RuntimeError, ArithmeticError) as error:
+    except _USER_ERRORS as error:
         print(f"gxflow: error: {error}", file=sys.stderr)
         return 1
     return 0

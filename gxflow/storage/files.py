@@ -26,10 +26,16 @@ class DamagedFileError(ValueError):
     """A file is truncated, corrupted, or was not written by gxflow."""
 
 
+def check_replaceable(path: Path) -> None:
+    if path.exists() and not path.is_file():
+        raise OSError(f"{path} is a folder or a device. Name an ordinary file.")
+
+
 @contextlib.contextmanager
 def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is whole and on the disk, or not at all."""
     path = Path(path).resolve()
+    check_replaceable(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
     try:

@@ -1,5 +1,6 @@
 """A table's columns as numbers, and back."""
 
+import unicodedata
 from typing import Any
 
 import equinox as eqx
@@ -86,7 +87,7 @@ Column = NumberColumn | TextColumn | LeftOut
 def spelling(value: Any) -> str:
     """What identifies a category, however a reader typed it: 3, 3.0 and " 3" are one."""
     is_whole = isinstance(value, float | np.floating) and float(value).is_integer()
-    return str(int(value) if is_whole else value).strip()
+    return unicodedata.normalize("NFC", str(int(value) if is_whole else value).strip())
 
 
 def parse_numbers(series: pd.Series) -> tuple[Float[np.ndarray, " n"], np.ndarray]:

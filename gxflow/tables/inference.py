@@ -20,7 +20,10 @@ _DATE = re.compile(
     rf"|\d{{1,2}}[- ]{_MONTH}[- ,]+\d{{2,4}}|{_MONTH}[- ](?:\d{{1,2}},? )?\d{{4}})(?:[ T].*)?",
     re.IGNORECASE,
 )
-_DRESSED_NUMBER = re.compile(r"[(\-+\u2212$€£¥ ]*\d[\d.,'\s]*(?:[eE][-+]?\d+)?\s?[%$€£¥)\-]?")
+# Numbers with separators, signs of currency or short units, which must not pass for text.
+_DRESSED_NUMBER = re.compile(
+    r"[(\-+\u2212$€£¥ ]*\d[\d.,'\s]*(?:[eE][-+]?\d+)?(?:\s?[%$€£¥)\-]|\s[a-zA-Z°/]{1,3})?"
+)
 _ID_NAME = re.compile(r"(?i:(?:^|[\W_])(?:id|index|key|row|rownames|unnamed: \d+))$|[a-z]I[Dd]$")
 
 

@@ -125,6 +125,12 @@ def test_running_out_of_steps_is_nan_not_a_wrong_number():
     assert np.isnan(solution.x).all()
 
 
+def test_a_bound_method_can_be_jitted():
+    flows = [Flow(Scale(jnp.array(a)), (1,)) for a in (0.0, 1.0)]
+    log_ps = [jax.jit(flow.log_prob)(np.ones(1)) for flow in flows]
+    np.testing.assert_allclose(log_ps, [-1.4189, -1.9866], atol=1e-4)
+
+
 def test_a_traced_bad_label_is_nan():
     flow = Flow(linear, (1,), classes=2)
     log_p = jax.jit(lambda cond: flow.log_prob([1.0], cond=cond))(jnp.array([1, 2, -1]))
