@@ -95,7 +95,6 @@ class ProbabilityDistribution(eqx.Module):
         key: PRNGKeyArray | None = None,
         options: PyTree = None,
         passes: int = 1,
-        skips_padding: bool = False,
         warn: bool = True,
     ) -> Any:
         """Check and broadcast the input, and run `compute((self, options), rows of (x, cond))`."""
@@ -114,7 +113,6 @@ class ProbabilityDistribution(eqx.Module):
             key=None if key is None else as_key(key),
             batch=batch,
             width=block_width(math.prod(shape), passes),
-            skips_padding=skips_padding,
         )
         if warn:
             _warn_of_failed_rows(results, batch)

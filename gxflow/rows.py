@@ -5,6 +5,7 @@ A traced call is one program. Each row's key depends on its index alone, so both
 same numbers.
 """
 
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -29,10 +30,28 @@ class Rows(eqx.Module):
     keys: PRNGKeyArray
     count: Int[Array, ""]
     width: int = eqx.field(static=True)  # how many rows to work on at a time
+    padded: bool = eqx.field(static=True, default=False)
 
     def map(self, function: Callable[..., PyTree], *rows: PyTree[Array]) -> PyTree[Array]:
         """Like `vmap(function)(*rows)`, but holding only `width` rows' work at once."""
-        return in_blocks(function, self.width, *rows)
+        size = self.keys.shape[0]
+        if not self.padded or size == self.width:
+            return in_blocks(function, self.width, *rows)
+
+        @jax.jit  # so that finding the results' shapes does not trace it a second time
+        def block(start: Array) -> PyTree[Array]:
+            cut = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, self.width), rows)
+            return jax.vmap(function)(*cut)
+
+        def fill(index: Array, results: PyTree[Array]) -> PyTree[Array]:
+            start = index * self.width
+            put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+            return jax.tree.map(put, results, block(start))
+
+        shapes = block.eval_shape(self.count)
+        empty = jax.tree.map(lambda a: jnp.zeros((size, *a.shape[1:]), a.dtype), shapes)
+        # A loop of run-time length spends nothing on blocks of padding.
+        return jax.lax.fori_loop(jnp.int32(0), -(-self.count // self.width), fill, empty)
 
 
 def fold_each(keys: PRNGKeyArray, purpose: int) -> PRNGKeyArray:
@@ -68,13 +87,8 @@ def over_rows(
     key: PRNGKeyArray | None,
     batch: Shape,
     width: int,
-    skips_padding: bool = False,
 ) -> PyTree[Array]:
-    """Call `compute(shared, rows)` on `data`, whose leaves have the leading axes `batch`.
-
-    Set `skips_padding` if `compute` spends nothing on rows past `rows.count`: it is then
-    given several blocks at a time.
-    """
+    """Call `compute(shared, rows)` on `data`, whose leaves have the leading axes `batch`."""
     size: Any = math.prod(batch)  # symbolic under `jax.export`
     data = jax.tree.map(lambda a: a.reshape(size, *a.shape[len(batch) :]), data)
     if is_tracing():
@@ -82,9 +96,9 @@ def over_rows(
         # With no threads of ours, XLA needs wider blocks to share each one between cores.
         width *= max(_threads() // 2, 1)
         width = min(width, max(size, 1)) if isinstance(size, int) else width
-        results = _run(compute, shared, data, key, 0, count, size, width)
+        results = _run(compute, shared, data, key, 0, count, size, width, False)
     else:
-        results = _in_chunks(compute, shared, data, key, size, width, skips_padding)
+        results = _in_chunks(compute, shared, data, key, size, width)
     return jax.tree.map(lambda a: _on_device(a.reshape(batch + a.shape[1:])), results)
 
 
@@ -102,11 +116,12 @@ def _run(
     count: Any,
     size: int,
     width: int,
+    padded: bool,
 ) -> PyTree[Array]:
     # Callers that need randomness have demanded a key; the others never read these.
     key = jax.random.key(0) if key is None else key
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, start + jnp.arange(size))
-    return compute(shared, Rows(data, keys, count, width))
+    return compute(shared, Rows(data, keys, count, width, padded))
 
 
 def _in_chunks(
@@ -116,9 +131,8 @@ def _in_chunks(
     key: PRNGKeyArray | None,
     size: int,
     width: int,
-    skips_padding: bool,
 ) -> PyTree[np.ndarray]:
-    blocks = (_BLOCKS_PER_CHUNK if jax.default_backend() == "cpu" else 4) if skips_padding else 1
+    blocks = _BLOCKS_PER_CHUNK if jax.default_backend() == "cpu" else 4
     while width >= 64 and size <= width // 8:
         width //= 16
     width, capacity = (1, 1) if size == 1 else (width, width * blocks)
@@ -130,7 +144,7 @@ def _in_chunks(
     def arguments(start: int) -> tuple:
         count = min(length, size - start)
         chunk = jax.tree.map(lambda a: _pad(a[start : start + count], capacity), data)
-        return compute, shared, chunk, key, np.int32(start), np.int32(count), capacity, width
+        return compute, shared, chunk, key, np.int32(start), np.int32(count), capacity, width, True
 
     def run(function: Callable, start: int) -> PyTree[np.ndarray]:
         results = function(*arguments(start))

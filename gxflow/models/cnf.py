@@ -264,7 +264,6 @@ class ContinuousNormalizingFlow(GenerativeModel):
             cond=cond,
             options=(self._checked_guidance(guidance), extra),
             passes=1 + density * self.divergence.passes(math.prod(self.shape)),
-            skips_padding=self.integrator.uses_lanes,
             warn=warn,
         )
 
