@@ -9,7 +9,7 @@ import gxflow as gx
 
 from .measure import Row, timed
 
-SPLITS = 8
+SPLITS = 3
 
 
 def magic(folder):

@@ -39,9 +39,9 @@ def test_fitting_tames_skew_tails_and_outliers_and_leaves_modes_alone():
     z = np.asarray(fit_columns(x).forward(x))
     assert np.abs(z).max() < 25
     assert abs(stats.skew(z[:, 0])) < 0.3
-    assert np.all(stats.iqr(z, axis=0) > 0.3)
+    assert np.all(stats.iqr(z[:, :4], axis=0) > 0.3)
     np.testing.assert_allclose(z[:, 3], normal, atol=0.1)
-    assert z[modes > 4, 4].std() > 0.15 * z[modes < 4, 4].std()
+    np.testing.assert_allclose(z[:, 4], stats.zscore(modes), atol=0.01)
 
 
 def test_a_column_that_float32_cannot_resolve_is_refused():

@@ -55,7 +55,7 @@ class MixtureField(Frozen):
             fits: list = [fitted(best, 0, z)]
             if best > 1:
                 subsets = (rng.permutation(z)[: round(0.85 * len(z))] for _ in range(_REFITS))
-                fits += [fitted(best + i % 3, i, rows) for i, rows in enumerate(subsets)]
+                fits += [fitted(best + i % 2, i, rows) for i, rows in enumerate(subsets)]
         weights, means, covariances = (
             np.concatenate([getattr(fit, name) for fit in fits])
             for name in ("weights_", "means_", "covariances_")

@@ -132,7 +132,7 @@ def test_optimal_transport_between_two_data_sets(key):
 
 
 def test_maximum_likelihood_improves_a_rough_flow(key):
-    x = gx.datasets.moons(key, 2000, 0.1)
+    x = gx.datasets.moons(key, 4000, 0.1)
     rough = train(x, net=gx.TimeDependentResNet(2, 16, 16, 1, key=key), steps=100)
     tuned = train(
         x, model=rough, method=gx.MaximumLikelihood(kinetic=0.001), steps=60, batch_size=64

@@ -28,6 +28,8 @@ def case(request, key):
 
 def test_jit_and_vmap_agree_with_plain_calls(case, key):
     model, cond = case
+    if isinstance(model, gx.ContinuousNormalizingFlow):
+        model = model.with_solver(rtol=1e-6, atol=1e-6)  # rounding can tip a step's acceptance
     x0 = model.source.sample(key, 3)
     plain = model.from_source(x0, cond=cond)
     traced = jax.jit(jax.vmap(lambda m, x, c: m.from_source(x, cond=c), (None, 0, 0)))(
