@@ -95,7 +95,7 @@ def default_optimizer(plan: Plan, steps: int, scale: float = 1.0) -> optax.Gradi
 
         return jax.tree.map(label, weights)
 
-    parts = {
+    parts: dict = {
         "muon": optax.contrib.muon(plan.muon_rate),
         "adam": optax.adam(plan.adam_rate, b2=0.99),
     }
