@@ -92,7 +92,7 @@ class Asinh(Transform):
 class Bounded(Transform):
     """A logit between two bounds, a logarithm beside one, and the identity with none.
 
-    Args:
+    Attributes:
         low: Lower bounds; `-inf` for none.
         high: Upper bounds; `inf` for none.
         margin: A value exactly on a bound is treated as lying this far inside it.
