@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..checks import Shape
+from ..checks import Shape, float_dtype
 from ..objectives.method import Parts
 
 
@@ -37,9 +37,7 @@ class Problem(NamedTuple):
         encoder, shape = self.parts.encoder, self.parts.cond_shape
         if encoder is None or shape is None:
             return shape
-        code = eqx.filter_eval_shape(
-            encoder, jax.ShapeDtypeStruct(shape, jax.numpy.result_type(float))
-        )
+        code = eqx.filter_eval_shape(encoder, jax.ShapeDtypeStruct(shape, float_dtype()))
         return None if code is None else code.shape
 
     @property

@@ -39,7 +39,7 @@ class MixtureField(Frozen):
 
     @staticmethod
     def fit(z: Float[np.ndarray, "n d"]) -> "MixtureField":
-        """An average of mixtures of about the size that BIC picks, which beats any one of them."""
+        """An average of mixtures of about the size that BIC picks, which steadies the fit."""
         from sklearn.mixture import GaussianMixture
 
         def fitted(components: int, seed: int, rows: np.ndarray) -> GaussianMixture:
