@@ -1,20 +1,16 @@
 """What flows and flow maps share: units, a source, conditions and guidance."""
 
 import copy
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from ..checks import Shape, ShapeLike, as_optional_shape, as_shape, check_count, is_concrete
 from ..distributions import Gaussian, ProbabilityDistribution
-from ..rows import Rows, fold_each
 from ..transforms import Identity, Transform
-from .fields import Code, NetField
+from .fields import Field, NetField
 
 M = TypeVar("M", bound=eqx.Module)
 
@@ -36,6 +32,7 @@ class GenerativeModel(ProbabilityDistribution):
         label_dropout: The share of labels that training replaces with the index `classes`.
     """
 
+    field: eqx.AbstractVar[Field]
     transform: Transform
     explicit_source: ProbabilityDistribution | None
     shape: Shape = eqx.field(static=True)
@@ -91,20 +88,6 @@ class GenerativeModel(ProbabilityDistribution):
     def sample_one(self, key: PRNGKeyArray, cond: Array | None) -> Array:
         return self.sample(key, cond=cond)
 
-    def _starts(self, rows: Rows) -> Array:
-        """The rows' source points if they have them, or else fresh ones, in the field's units."""
-        x0 = rows.data[0]
-        if x0 is None:
-            return jax.vmap(self.draw_start)(fold_each(rows.keys, 0))
-        return self.source_transform.forward(x0)
-
-    def _usable(self, cond: Array | None, rows: Array) -> tuple[Array | None, Bool[Array, " n"]]:
-        """Conditions with the bad ones replaced, so that they spoil no gradient, and a mask."""
-        if cond is None:
-            return None, jnp.ones(rows.shape[0], bool)
-        good = jnp.isfinite(cond) if self.classes is None else (cond >= 0) & (cond < self.classes)
-        return jnp.where(good, cond, 0), good.all(tuple(range(1, cond.ndim)))
-
     def _checked_guidance(self, guidance: ArrayLike | None) -> Any:
         if guidance is None:
             return None
@@ -116,18 +99,3 @@ class GenerativeModel(ProbabilityDistribution):
             "Guidance needs a model trained on labels with some of them dropped. "
             "Train with labels and `label_dropout` above 0, or leave out `guidance`."
         )
-
-    def _guided(
-        self, predict: Callable[[Code], Array], code: Code, guidance: Float[Array, ""] | None
-    ) -> Array:
-        """Classifier-free guidance (Ho and Salimans 2022) of any prediction from a label."""
-        if guidance is None:
-            return predict(code)
-        labels = jnp.stack([code.value, jnp.full_like(code.value, self.classes or 0)])
-        labelled, unlabelled = jax.vmap(lambda y: predict(code._replace(value=y)))(labels)
-        return unlabelled + guidance * (labelled - unlabelled)
-
-    def _finished(self, z: Array) -> tuple[Array, Float[Array, " n"]]:
-        """Samples in the user's units, and a NaN for each failed row, which uint8 cannot hold."""
-        finite = jnp.isfinite(z).all(tuple(range(1, z.ndim)))
-        return self.transform.inverse(z), jnp.where(finite, 0.0, jnp.nan)

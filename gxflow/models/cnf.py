@@ -6,21 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 import diffrax
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ..checks import ShapeLike, as_numbers, check_count, float_dtype, is_concrete
 from ..distributions import ProbabilityDistribution
 from ..paths import Path
-from ..rows import Rows, fold_each
 from ..storage import register
 from ..transforms import Transform
-from . import sde
+from . import sde, solves
 from .base import GenerativeModel, replaced
 from .divergence import Divergence, ExactDivergence
-from .fields import Code, Field, staged
+from .fields import Field
 from .ode import CashKarp, Integrator, Solution
 
 
@@ -121,7 +118,7 @@ class ContinuousNormalizingFlow(GenerativeModel):
 
         `guidance` is 1 for the plain conditional model and 0 for the unconditional one.
         """
-        return self._run(_sample, key=key, n=n, cond=cond, guidance=guidance)[0]
+        return self._run(solves.sample, key=key, n=n, cond=cond, guidance=guidance)[0]
 
     def log_prob(
         self,
@@ -137,7 +134,7 @@ class ContinuousNormalizingFlow(GenerativeModel):
         """
         if key is None and self.transform.dequantizes:
             raise ValueError("This model adds noise to whole-number pixels: pass `key=`.")
-        return self._run(_log_prob, x=x, key=key, cond=cond, guidance=guidance, density=True)
+        return self._run(solves.log_prob, x=x, key=key, cond=cond, guidance=guidance, density=True)
 
     def log_prob_one(self, x: Array, cond: Array | None) -> Float[Array, ""]:
         return self.log_prob(x, cond=cond)
@@ -158,7 +155,7 @@ class ContinuousNormalizingFlow(GenerativeModel):
     ) -> tuple[Array, Float[Array, "..."]]:
         """Samples and their log-densities, from one solve."""
         return self._run(
-            _sample_with_density, key=key, n=n, cond=cond, guidance=guidance, density=True
+            solves.states_and_densities, key=key, n=n, cond=cond, guidance=guidance, density=True
         )
 
     def trajectory(
@@ -178,18 +175,24 @@ class ContinuousNormalizingFlow(GenerativeModel):
         if times.ndim != 1 or not len(times) or not _within_unit_interval(times):
             raise ValueError(f"`ts` must be a list of times from 0 to 1, not {ts}.")
         return self._run(
-            _trajectory, x=x0, key=key, cond=cond, guidance=guidance, density=True, extra=times
+            solves.states_and_densities,
+            x=x0,
+            key=key,
+            cond=cond,
+            guidance=guidance,
+            density=True,
+            extra=times,
         )
 
     def from_source(
         self, x0: ArrayLike, *, cond: ArrayLike | None = None, guidance: ArrayLike | None = None
     ) -> Array:
         """The data point that each source point flows to."""
-        return self._run(_sample, x=x0, cond=cond, guidance=guidance)[0]
+        return self._run(solves.sample, x=x0, cond=cond, guidance=guidance)[0]
 
     def to_source(self, x: ArrayLike, *, cond: ArrayLike | None = None) -> Array:
         """The source point that each data point comes from."""
-        return self._run(_to_source, x=x, cond=cond)
+        return self._run(solves.to_source, x=x, cond=cond)
 
     def solve(
         self,
@@ -207,7 +210,9 @@ class ContinuousNormalizingFlow(GenerativeModel):
         """
         ends = [as_numbers(t, "t0, t1").astype(float_dtype()) for t in (t0, t1)]
         extra = (*ends, density)
-        return self._run(_solve, x=z, key=key, cond=cond, density=density, extra=extra, warn=False)
+        return self._run(
+            solves.solve, x=z, key=key, cond=cond, density=density, extra=extra, warn=False
+        )
 
     def sample_sde(
         self,
@@ -236,7 +241,7 @@ class ContinuousNormalizingFlow(GenerativeModel):
             steps = sde.default_steps(float(np.asarray(noise))) if steps is None else steps
         check_count(steps, "steps")
         options = self._checked_guidance(guidance), (level, steps)
-        return self._over_rows(_sample_sde, key=key, n=n, cond=cond, options=options)[0]
+        return self._over_rows(solves.sample_sde, key=key, n=n, cond=cond, options=options)[0]
 
     def _run(
         self,
@@ -267,132 +272,6 @@ class ContinuousNormalizingFlow(GenerativeModel):
             warn=warn,
         )
 
-    def velocity(self, t: Array, x: Array, code: Code, guidance: Array | None = None) -> Array:
-        """The guided velocity of one sample, given its encoded condition."""
-        return self._guided(lambda code: staged(self.field)[1](t, x, code), code, guidance)
-
-    def carry(
-        self,
-        z: Array,
-        rows: Rows,
-        t0: ArrayLike,
-        t1: ArrayLike,
-        *,
-        guidance: Array | None = None,
-        rates: Callable[[Array, Array, Array], list[Array]] | None = None,
-        ts: Array | None = None,
-    ) -> Solution:
-        """The solve beneath every method, on rows of `(_, cond)`.
-
-        `rates(velocity, divergence, squared Jacobian norm)` lists what to integrate.
-        """
-        cond, valid = self._usable(rows.data[1], z)
-        code = rows.map(lambda cond, _: staged(self.field)[0](cond), cond, valid)
-        drawn = (
-            None if rates is None else jax.vmap(self.divergence.draw)(fold_each(rows.keys, 1), z)
-        )
-
-        def dynamics(t: Array, x: Array, args: tuple) -> tuple[Array, Array]:
-            if rates is None:
-                return self.velocity(t, x, args[0], guidance), jnp.zeros(0, x.dtype)
-            terms = self.divergence(lambda x: self.velocity(t, x, args[0], guidance), x, args[1])
-            return terms[0], jnp.stack(rates(*terms))
-
-        count = 0 if rates is None else len(rates(*jnp.zeros(3)))
-        return self.integrator.solve(
-            dynamics, z, (code, drawn), t0=t0, t1=t1, integrals=count, valid=valid, rows=rows, ts=ts
-        )
-
-    def score(
-        self,
-        rows: Rows,
-        guidance: Array | None = None,
-        rates: Callable[[Array, Array, Array], list[Array]] | None = None,
-    ) -> tuple[Float[Array, " n"], Solution]:
-        """The log-densities of rows of `(x, cond)`. The first of `rates` is the divergence."""
-        x = rows.data[0]
-        z = jax.vmap(self.transform.forward)(x, fold_each(rows.keys, 2))
-        solution = self.carry(z, rows, 1.0, 0.0, guidance=guidance, rates=rates or _divergence)
-        log_p = jax.vmap(self._start_log_prob)(solution.x) + solution.integrals[:, 0]
-        log_p -= jax.vmap(self._log_slope)(z, rows.data[1])
-        outside = jax.vmap(lambda x, z: jnp.isfinite(x).all() & jnp.isinf(z).any())(x, z)
-        return jnp.where(outside & self._usable(rows.data[1], z)[1], -jnp.inf, log_p), solution
-
-    def _start_log_prob(self, z: Array) -> Float[Array, ""]:
-        units = self.source_transform
-        return self.source.log_prob_one(units.inverse(z), None) + units.log_slope(z).sum()
-
-    def _log_slope(self, z: Array, cond: Array | None) -> Float[Array, ""]:
-        # For a number that is not modelled, this cancels the standard normal source's term.
-        code = staged(self.field)[0](cond)
-        return code.masked(self.transform.log_slope(z), jax.scipy.stats.norm.logpdf(z)).sum()
-
-    def _in_data_units(
-        self, start: Array, z: Array, integrals: Array, cond: Array | None
-    ) -> tuple[Array, Array]:
-        log_p = self._start_log_prob(start) - integrals[0] - self._log_slope(z, cond)
-        return self.transform.inverse(z), log_p
-
 
 def _within_unit_interval(times: Any) -> bool:
     return not isinstance(times, np.ndarray) or bool(np.all((times >= 0) & (times <= 1)))
-
-
-def _divergence(velocity: Array, divergence: Array, jacobian: Array) -> list[Array]:
-    return [divergence]
-
-
-# The compiled bodies of the methods. They are plain functions so that each is cached once.
-Shared = tuple[ContinuousNormalizingFlow, tuple[Array | None, Any]]
-
-
-def _sample(shared: Shared, rows: Rows) -> tuple[Array, Array]:
-    flow, (guidance, _) = shared
-    return flow._finished(flow.carry(flow._starts(rows), rows, 0.0, 1.0, guidance=guidance).x)
-
-
-def _log_prob(shared: Shared, rows: Rows) -> Array:
-    flow, (guidance, _) = shared
-    return flow.score(rows, guidance)[0]
-
-
-def _sample_with_density(shared: Shared, rows: Rows) -> tuple[Array, Array]:
-    flow, (guidance, _) = shared
-    starts = flow._starts(rows)
-    solution = flow.carry(starts, rows, 0.0, 1.0, guidance=guidance, rates=_divergence)
-    return jax.vmap(flow._in_data_units)(starts, solution.x, solution.integrals, rows.data[1])
-
-
-def _trajectory(shared: Shared, rows: Rows) -> tuple[Array, Array]:
-    flow, (guidance, ts) = shared
-    starts = flow._starts(rows)
-    solution = flow.carry(starts, rows, 0.0, 1.0, guidance=guidance, rates=_divergence, ts=ts)
-    over_times = jax.vmap(flow._in_data_units, (None, 0, 0, None))
-    return jax.vmap(over_times)(starts, solution.x, solution.integrals, rows.data[1])
-
-
-def _to_source(shared: Shared, rows: Rows) -> Array:
-    flow = shared[0]
-    solution = flow.carry(flow.transform.forward(rows.data[0]), rows, 1.0, 0.0)
-    return flow.source_transform.inverse(solution.x)
-
-
-def _solve(shared: Shared, rows: Rows) -> Solution:
-    flow, (_, (t0, t1, density)) = shared
-    return flow.carry(rows.data[0], rows, t0, t1, rates=_divergence if density else None)
-
-
-def _sample_sde(shared: Shared, rows: Rows) -> tuple[Array, Array]:
-    flow, (guidance, (noise, steps)) = shared
-    path: Any = flow.path
-
-    def walk(start: Array, cond: Array | None, valid: Array, key: PRNGKeyArray) -> Array:
-        code = staged(flow.field)[0](cond)
-        z = sde.solve_sde(
-            lambda t, x: flow.velocity(t, x, code, guidance), path, start, noise, steps, key
-        )
-        return jnp.where(valid, z, jnp.nan)
-
-    starts = flow._starts(rows)
-    usable = flow._usable(rows.data[1], starts)
-    return flow._finished(rows.map(walk, starts, *usable, fold_each(rows.keys, 3)))

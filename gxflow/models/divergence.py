@@ -3,6 +3,7 @@
 import abc
 import math
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,9 +11,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..checks import Shape, check_count
+from ..nn.resnet import Sandwich, TimeDependentResNet
 from ..rows import in_blocks
 from ..storage import register
 from ..transforms import Transform
+from . import fields
+from .fields import Code, Field, NetField
 
 # Tangents pushed through the net at once, which bounds the memory for large samples.
 _TANGENTS = 64
@@ -38,6 +42,12 @@ class Divergence(eqx.Module):
     ) -> tuple[Array, Float[Array, ""], Float[Array, ""]]:
         """`velocity(x)`, and the trace and squared Frobenius norm of its Jacobian."""
 
+    def of_field(
+        self, field: Field, t: Array, x: Array, code: Code, drawn: Array | None
+    ) -> tuple[Array, Float[Array, ""]]:
+        """A field's velocity and its divergence."""
+        return self(lambda x: fields.velocity(field, t, x, code), x, drawn)[:2]
+
 
 @register
 class ExactDivergence(Divergence):
@@ -54,6 +64,24 @@ class ExactDivergence(Divergence):
 
         value, traces, squares = _project(velocity, x, basis, jnp.arange(x.size))
         return value, traces.sum(), squares.sum()
+
+    def of_field(
+        self, field: Field, t: Array, x: Array, code: Code, drawn: Array | None
+    ) -> tuple[Array, Float[Array, ""]]:
+        active = code.masked(jnp.ones_like(x), 0).ravel()
+        # Not a subclass, which might compute something other than its sandwich.
+        if type(field) is TimeDependentResNet:
+            return _sandwich_trace(field.sandwich(t, x, code.value), x, active)
+        if not (type(field) is NetField and type(field.net) is TimeDependentResNet):
+            return super().of_field(field, t, x, code, drawn)
+        inputs = field.inputs(t, x, code, t)
+        output, trace = _sandwich_trace(field.net.sandwich(*inputs), inputs[1], active)
+        skip, out = field.parameterization.rates(field.path, t)
+        baseline, spreading = field.baseline(t, x, code), skip * active.sum()
+        if field.base is not None:
+            baseline, spreading, _ = self(lambda x: field.baseline(t, x, code), x, None)
+        divergence = spreading + out * field.input_scale(t) * trace
+        return baseline + out * code.masked(output, 0), divergence
 
 
 @register
@@ -89,8 +117,39 @@ def _project(
         pushed = push(direction(item))
         return jnp.sum(direction(item) * pushed), jnp.sum(pushed**2)
 
+    return value, *_over_tangents(project, items)
+
+
+def _sandwich_trace(net: Sandwich, x: Array, active: Array) -> tuple[Array, Float[Array, ""]]:
+    """The net's output, and the trace of its Jacobian over the `active` numbers.
+
+    Tangents go forward through the core to meet cotangents that came back through `leave`, so
+    that under `vmap` the layers outside the nonlinearities are worked once for all rows. A trace
+    is cyclic, so it can be taken over the stream's basis where that is the smaller one.
+    """
+    flat = x.ravel()
+    h, push_in = jax.linearize(net.enter, flat)
+    inner, push = jax.linearize(net.core, h)
+    output, pull_out = jax.vjp(net.leave, inner)
+
+    def diagonal(index: Array) -> Array:
+        if flat.size <= h.size:
+            unit = jax.nn.one_hot(index, flat.size, dtype=flat.dtype)
+            tangent, cotangent, weight = push_in(unit), unit, active[index]
+        else:
+            tangent, weight = jax.nn.one_hot(index, h.size, dtype=h.dtype), 1
+            cotangent = active * jax.linear_transpose(push_in, flat)(tangent)[0]
+        pairs = zip(push(tangent), pull_out(cotangent.astype(output.dtype))[0], strict=True)
+        return weight * sum(jnp.sum(a * b, dtype=x.dtype) for a, b in pairs)
+
+    trace = _over_tangents(diagonal, jnp.arange(min(flat.size, h.size))).sum()
+    trace += jnp.sum(net.gain * active)
+    return (output + net.gain * flat).reshape(x.shape).astype(x.dtype), trace.astype(x.dtype)
+
+
+def _over_tangents(function: Callable[[Array], Any], items: Array) -> Any:
     blocks = -(-len(items) // _TANGENTS)
-    return value, *in_blocks(project, -(-len(items) // blocks), items)
+    return in_blocks(function, -(-len(items) // blocks), items)
 
 
 def default_divergence(shape: Shape, transform: Transform) -> Divergence:

@@ -120,11 +120,14 @@ class NetField(eqx.Module):
         return Code(value, None if self.active is None else self.active(cond))
 
     def velocity(self, t: Array, x: Array, code: Code) -> Array:
-        skip, out = self.parameterization.rates(self.path, t)
-        base = (
-            skip * x if self.base is None else self.base(self.path.coefficients(t), x, code.value)
-        )
-        return code.masked(base + out * self.output(t, x, code, t), 0)
+        out = self.parameterization.rates(self.path, t)[1]
+        return self.baseline(t, x, code) + out * self.output(t, x, code, t)
+
+    def baseline(self, t: Array, x: Array, code: Code) -> Array:
+        """The velocity that the net adds to."""
+        if self.base is None:
+            return code.masked(self.parameterization.rates(self.path, t)[0] * x, 0)
+        return code.masked(self.base(self.path.coefficients(t), x, code.value), 0)
 
     def jump(self, t: Array, x: Array, code: Code, t_to: Array) -> Array:
         """Where the sample that is at `x` at time `t` is at `t_to`."""
@@ -136,23 +139,34 @@ class NetField(eqx.Module):
         return code.masked(skip * x + out * output, x), output
 
     def output(self, t: Array, x: Array, code: Code, t_to: Array) -> Array:
-        """The net's own output, for an input scaled to unit variance."""
-        scaled = code.masked(x, 0) * jax.lax.rsqrt(self.path.coefficients(t).variance)
-        times = (t_to,) if self.times == 2 else ()
-        return code.masked(checked_velocity(self.net(t, scaled, code.value, *times), x), 0)
+        """The net's own output."""
+        return code.masked(checked_velocity(self.net(*self.inputs(t, x, code, t_to)), x), 0)
+
+    def inputs(self, t: Array, x: Array, code: Code, t_to: Array) -> tuple:
+        """The net's arguments, with `x` scaled to unit variance."""
+        scaled = code.masked(x, 0) * self.input_scale(t)
+        return (t, scaled, code.value, t_to)[: 2 + self.times]
+
+    def input_scale(self, t: Array) -> Array:
+        return jax.lax.rsqrt(self.path.coefficients(t).variance)
 
 
-def staged(field: Field) -> tuple[Callable[[Any], Code], Callable[[Array, Array, Code], Array]]:
-    """Any field's work on the condition, and the rest."""
+def encode(field: Field, cond: Any) -> Code:
+    """Any field's work on the condition."""
+    return field.encode(cond) if isinstance(field, NetField) else Code(cond)
+
+
+def velocity(field: Field, t: Array, x: Array, code: Code) -> Array:
+    """The rest of its work."""
     if isinstance(field, NetField):
-        return field.encode, field.velocity
-    return Code, lambda t, x, code: checked_velocity(field(t, x, code.value), x)
+        return field.velocity(t, x, code)
+    return checked_velocity(field(t, x, code.value), x)
 
 
-def checked_velocity(velocity: Array, x: Array) -> Array:
-    if jnp.shape(velocity) != x.shape:
+def checked_velocity(value: Array, x: Array) -> Array:
+    if jnp.shape(value) != x.shape:
         raise ValueError(
-            f"The field returned shape {jnp.shape(velocity)} for a sample of shape {x.shape}. "
+            f"The field returned shape {jnp.shape(value)} for a sample of shape {x.shape}. "
             "It must take one sample and return a velocity of the same shape."
         )
-    return jnp.asarray(velocity, x.dtype)
+    return jnp.asarray(value, x.dtype)

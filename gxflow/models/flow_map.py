@@ -1,11 +1,9 @@
 """The flow map: a model that jumps between any two times in one evaluation."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ..checks import ShapeLike, check_count
@@ -14,10 +12,11 @@ from ..paths import ConditionalOptimalTransport, Path
 from ..rows import Rows, fold_each
 from ..storage import register
 from ..transforms import Transform
+from . import walks
 from .base import GenerativeModel
 from .cnf import ContinuousNormalizingFlow
 from .divergence import Divergence, default_divergence
-from .fields import EDMParameterization, NetField, Parameterization
+from .fields import Code, EDMParameterization, NetField, Parameterization
 from .samplers import Grid, Pushforward, Sampler, UniformGrid
 
 
@@ -156,20 +155,15 @@ def _sample(shared: tuple[FlowMap, tuple], rows: Rows) -> tuple[Array, Array]:
     model, (steps, guidance, sampler, grid) = shared
     times = grid(model.path, model.start, steps)
 
-    def walk(start: Array, cond: Any, valid: Array, key: PRNGKeyArray) -> Array:
-        code = model.field.encode(cond)
-
+    def walk(start: Array, code: Code, key: PRNGKeyArray) -> Array:
         def step(x: Array, leg: tuple[Array, Array, PRNGKeyArray]) -> tuple[Array, None]:
             t, t_to, key = leg
 
             def jump(to: Array) -> Array:
-                return model._guided(lambda c: model.field.jump(t, x, c, to), code, guidance)
+                return walks.guided(model, lambda c: model.field.jump(t, x, c, to), code, guidance)
 
             return sampler(jump, model.path, t_to, model.draw_start(key)), None
 
-        z, _ = jax.lax.scan(step, start, (times[:-1], times[1:], jax.random.split(key, steps)))
-        return jnp.where(valid, z, jnp.nan)
+        return jax.lax.scan(step, start, (times[:-1], times[1:], jax.random.split(key, steps)))[0]
 
-    starts = model._starts(rows)
-    usable = model._usable(rows.data[1], starts)
-    return model._finished(rows.map(walk, starts, *usable, fold_each(rows.keys, 1)))
+    return walks.in_fixed_steps(model, rows, walk, fold_each(rows.keys, 1))

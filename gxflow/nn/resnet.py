@@ -1,7 +1,8 @@
 """A residual network for vectors."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,6 +13,18 @@ from ..checks import Shape, ShapeLike, as_optional_shape, as_shape, check_count
 from ..storage import register
 from .embeddings import Context
 from .layers import Dense, check_one_sample, dtype_name, normal, working_dtype
+
+
+class Sandwich(NamedTuple):
+    """A net at one time and condition, as `leave(core(enter(x))) + gain * x` on flat samples.
+
+    `enter` and `leave` are affine, so their part of a divergence is the same for every row.
+    """
+
+    enter: Callable[[Array], Array]
+    core: Callable[[Array], tuple[Array, Array]]
+    leave: Callable[[tuple[Array, Array]], Array]
+    gain: Array
 
 
 @register
@@ -31,8 +44,11 @@ class ResidualBlock(eqx.Module):
         self.shift = normal(key, (context, hidden), 0.0)
 
     def __call__(self, h: Array, context: Array) -> Array:
+        return h + self.down(self.hidden(h, context))
+
+    def hidden(self, h: Array, context: Array) -> Array:
         scale, shift = (context @ weight.astype(h.dtype) for weight in (self.scale, self.shift))
-        return h + self.down(jax.nn.silu(self.up(h) * (1 + scale) + shift))
+        return jax.nn.silu(self.up(h) * (1 + scale) + shift)
 
 
 @register
@@ -113,14 +129,29 @@ class TimeDependentResNet(eqx.Module):
         cond: Array | None = None,
         t_to: ArrayLike | None = None,
     ) -> Float[Array, "*shape"]:
-        check_one_sample(x, self.shape)
-        context = self.context(t, cond, t_to)
-        flat = h = jnp.ravel(x)
-        if self.cond_shape is not None and cond is not None:
-            h = jnp.concatenate([flat, jnp.ravel(cond)])
-        dtype = working_dtype(x, self.compute_dtype)
-        h = self.first(h.astype(dtype))
-        for block in self.blocks:
-            h = block(h, context.astype(dtype))
+        enter, core, leave, gain = self.sandwich(t, x, cond, t_to)
+        flat = jnp.ravel(x)
         # The direct term carries the noise that a stream narrower than the data cannot.
-        return (self.last(h) + self.gain(context) * flat).reshape(self.shape)
+        return (leave(core(enter(flat))) + gain * flat).reshape(self.shape)
+
+    def sandwich(
+        self, t: ArrayLike, x: Array, cond: Array | None = None, t_to: ArrayLike | None = None
+    ) -> Sandwich:
+        check_one_sample(x, self.shape)
+        context, dtype = self.context(t, cond, t_to), working_dtype(x, self.compute_dtype)
+        *blocks, final = self.blocks
+
+        def enter(flat: Array) -> Array:
+            if self.cond_shape is not None and cond is not None:
+                flat = jnp.concatenate([flat, jnp.ravel(cond)])
+            return self.first(flat.astype(dtype))
+
+        def core(h: Array) -> tuple[Array, Array]:
+            for block in blocks:
+                h = block(h, context.astype(dtype))
+            return h, final.hidden(h, context.astype(dtype))
+
+        def leave(inner: tuple[Array, Array]) -> Array:
+            return self.last(inner[0] + final.down(inner[1]))
+
+        return Sandwich(enter, core, leave, self.gain(context))

@@ -1,11 +1,13 @@
 """Maximum likelihood through the ODE."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
+from ..models import fields, solves
 from ..models.base import GenerativeModel, replaced
 from ..models.cnf import ContinuousNormalizingFlow
 from ..models.divergence import Divergence
@@ -43,11 +45,15 @@ class MaximumLikelihood(Method):
             divergence=self.divergence,
         )
 
-        def rates(velocity: Array, divergence: Array, jacobian: Array) -> list[Array]:
-            return [divergence, -(self.kinetic * jnp.sum(velocity**2) + self.jacobian * jacobian)]
+        def rates(t: Array, x: Array, code: fields.Code, drawn: Any) -> tuple[Array, Array]:
+            velocity, divergence, jacobian = model.divergence(
+                lambda x: fields.velocity(model.field, t, x, code), x, drawn
+            )
+            penalty = self.kinetic * jnp.sum(velocity**2) + self.jacobian * jacobian
+            return velocity, jnp.stack([divergence, -penalty])
 
         rows = Rows((x, cond), jax.random.split(key, len(x)), jnp.int32(len(x)), width=len(x))
-        log_p, solution = model.score(rows, rates=rates)
+        log_p, solution = solves.score(model, solves.Motion(rates, integrals=2), rows)
         # The solve runs from 1 to 0, hence the sign of the penalty's rate.
         nll, penalty = -log_p.mean(), solution.integrals[:, 1].mean()
         metrics = {"nll": nll, "penalty": penalty, "solver_steps": solution.steps.mean()}

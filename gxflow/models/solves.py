@@ -1,0 +1,150 @@
+"""The compiled bodies of a flow's methods. They are plain functions so that each is cached once.
+
+Each takes `(flow, (guidance, extra))` and rows of `(x, cond)`.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from ..rows import Rows, fold_each
+from . import fields, sde, walks
+from .fields import Code
+from .ode import Solution
+
+if TYPE_CHECKING:
+    from .cnf import ContinuousNormalizingFlow as Flow
+
+Shared = tuple["Flow", tuple[Array | None, Any]]
+
+
+class Motion(NamedTuple):
+    """`rates(t, x, code, drawn)` gives one row's velocity and the rates of its `integrals`."""
+
+    rates: Callable[[Array, Array, Code, Array | None], tuple[Array, Array]]
+    integrals: int
+
+
+def sample(shared: Shared, rows: Rows) -> tuple[Array, Array]:
+    flow, (guidance, _) = shared
+    solution = _carry(flow, _motion(flow, guidance), walks.starts(flow, rows), rows, 0.0, 1.0)
+    return walks.finished(flow, solution.x)
+
+
+def log_prob(shared: Shared, rows: Rows) -> Array:
+    flow, (guidance, _) = shared
+    return score(flow, _motion_with_density(flow, guidance), rows)[0]
+
+
+def states_and_densities(shared: Shared, rows: Rows) -> tuple[Array, Array]:
+    """At the times in `extra`, or else at the end."""
+    flow, (guidance, ts) = shared
+    starts = walks.starts(flow, rows)
+    solution = _carry(flow, _motion_with_density(flow, guidance), starts, rows, 0.0, 1.0, ts)
+
+    def report(start: Array, z: Array, integrals: Array, cond: Any) -> tuple[Array, Array]:
+        log_p = _start_log_prob(flow, start) - integrals[0] - _log_slope(flow, z, cond)
+        return flow.transform.inverse(z), log_p
+
+    for_row = report if ts is None else jax.vmap(report, (None, 0, 0, None))
+    return jax.vmap(for_row)(starts, solution.x, solution.integrals, rows.data[1])
+
+
+def to_source(shared: Shared, rows: Rows) -> Array:
+    flow = shared[0]
+    z = flow.transform.forward(rows.data[0])
+    return flow.source_transform.inverse(_carry(flow, _motion(flow, None), z, rows, 1.0, 0.0).x)
+
+
+def solve(shared: Shared, rows: Rows) -> Solution:
+    flow, (_, (t0, t1, density)) = shared
+    motion = (_motion_with_density if density else _motion)(flow, None)
+    return _carry(flow, motion, rows.data[0], rows, t0, t1)
+
+
+def sample_sde(shared: Shared, rows: Rows) -> tuple[Array, Array]:
+    flow, (guidance, (noise, steps)) = shared
+    path: Any = flow.path
+    rates = _motion(flow, guidance).rates
+
+    def walk(start: Array, code: Code, key: PRNGKeyArray) -> Array:
+        return sde.solve_sde(
+            lambda t, x: rates(t, x, code, None)[0], path, start, noise, steps, key
+        )
+
+    return walks.in_fixed_steps(flow, rows, walk, fold_each(rows.keys, 3))
+
+
+def score(flow: "Flow", motion: Motion, rows: Rows) -> tuple[Float[Array, " n"], Solution]:
+    """The rows' log-densities, under a motion whose first integral is of the divergence."""
+    x, cond = rows.data
+    z = jax.vmap(flow.transform.forward)(x, fold_each(rows.keys, 2))
+    solution = _carry(flow, motion, z, rows, 1.0, 0.0)
+
+    def finish(x: Array, z: Array, start: Array, change: Array, cond: Any, valid: Array) -> Array:
+        log_p = _start_log_prob(flow, start) + change - _log_slope(flow, z, cond)
+        outside = valid & jnp.isfinite(x).all() & jnp.isinf(z).any()
+        return jnp.where(outside, -jnp.inf, log_p)
+
+    ends = solution.x, solution.integrals[:, 0]
+    return jax.vmap(finish)(x, z, *ends, cond, walks.usable(flow, rows)[1]), solution
+
+
+def _motion(flow: "Flow", guidance: Array | None) -> Motion:
+    def rates(t: Array, x: Array, code: Code, drawn: Array | None) -> tuple[Array, Array]:
+        def predict(code: Code) -> Array:
+            return fields.velocity(flow.field, t, x, code)
+
+        return walks.guided(flow, predict, code, guidance), jnp.zeros(0, x.dtype)
+
+    return Motion(rates, 0)
+
+
+def _motion_with_density(flow: "Flow", guidance: Array | None) -> Motion:
+    def rates(t: Array, x: Array, code: Code, drawn: Array | None) -> tuple[Array, Array]:
+        def predict(code: Code) -> tuple[Array, Array]:
+            return flow.divergence.of_field(flow.field, t, x, code, drawn)
+
+        velocity, divergence = walks.guided(flow, predict, code, guidance)
+        return velocity, divergence[None]
+
+    return Motion(rates, 1)
+
+
+def _carry(
+    flow: "Flow",
+    motion: Motion,
+    z: Array,
+    rows: Rows,
+    t0: ArrayLike,
+    t1: ArrayLike,
+    ts: Array | None = None,
+) -> Solution:
+    cond, valid = walks.usable(flow, rows)
+    code = rows.map(lambda cond, _: fields.encode(flow.field, cond), cond, valid)
+    drawn = jax.vmap(flow.divergence.draw)(fold_each(rows.keys, 1), z) if motion.integrals else None
+    return flow.integrator.solve(
+        lambda t, x, args: motion.rates(t, x, *args),
+        z,
+        (code, drawn),
+        t0=t0,
+        t1=t1,
+        integrals=motion.integrals,
+        valid=valid,
+        rows=rows,
+        ts=ts,
+    )
+
+
+def _start_log_prob(flow: "Flow", z: Array) -> Float[Array, ""]:
+    units = flow.source_transform
+    return flow.source.log_prob_one(units.inverse(z), None) + units.log_slope(z).sum()
+
+
+def _log_slope(flow: "Flow", z: Array, cond: Array | None) -> Float[Array, ""]:
+    # For a number that is not modelled, this cancels the standard normal source's term.
+    code = fields.encode(flow.field, cond)
+    return code.masked(flow.transform.log_slope(z), jax.scipy.stats.norm.logpdf(z)).sum()
