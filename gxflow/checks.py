@@ -9,7 +9,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import find_top_trace, take_current_trace
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 Shape = tuple[int, ...]
 ShapeLike = int | Sequence[int]
@@ -71,6 +71,13 @@ def as_numbers(value: Any, name: str) -> Any:
 def float_dtype() -> np.dtype:
     """float32, or float64 when JAX has it enabled."""
     return jnp.result_type(float)
+
+
+def device_floats(value: ArrayLike) -> Array:
+    """A floating-point JAX array. Host values are cast on the host, which compiles nothing."""
+    if isinstance(value, jax.Array):
+        return jnp.asarray(value, float)
+    return jax.device_put(np.asarray(value, float_dtype()))
 
 
 def leading_axes(array: Any, shape: Shape, name: str) -> Shape:

@@ -21,6 +21,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 from .checks import Shape, is_tracing
 
 _BLOCKS_PER_CHUNK = 32
+_THREEFRY = "threefry2x32"
 
 
 class Rows(eqx.Module):
@@ -87,8 +88,11 @@ def over_rows(
     key: PRNGKeyArray | None,
     batch: Shape,
     width: int,
-) -> PyTree[Array]:
-    """Call `compute(shared, rows)` on `data`, whose leaves have the leading axes `batch`."""
+) -> PyTree:
+    """Call `compute(shared, rows)` on `data`, whose leaves have the leading axes `batch`.
+
+    The results of a plain call are on the host.
+    """
     size: Any = math.prod(batch)  # symbolic under `jax.export`
     data = jax.tree.map(lambda a: a.reshape(size, *a.shape[len(batch) :]), data)
     if is_tracing():
@@ -99,11 +103,7 @@ def over_rows(
         results = _run(compute, shared, data, key, 0, count, size, width, False)
     else:
         results = _in_chunks(compute, shared, data, key, size, width)
-    return jax.tree.map(lambda a: _on_device(a.reshape(batch + a.shape[1:])), results)
-
-
-def _on_device(array: Any) -> Array:
-    return jax.device_put(array) if isinstance(array, np.ndarray) else array
+    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), results)
 
 
 @eqx.filter_jit
@@ -119,7 +119,9 @@ def _run(
     padded: bool,
 ) -> PyTree[Array]:
     # Callers that need randomness have demanded a key; the others never read these.
-    key = jax.random.key(0) if key is None else key
+    key = jax.random.key(0, impl=_THREEFRY) if key is None else key
+    if jax.random.key_impl(key) != _THREEFRY:  # under vmap, others draw all rows from the first key
+        key = jax.random.wrap_key_data(jax.random.bits(key, (2,), "uint32"), impl=_THREEFRY)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, start + jnp.arange(size))
     return compute(shared, Rows(data, keys, count, width, padded))
 

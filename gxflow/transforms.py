@@ -5,20 +5,11 @@ import abc
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from .checks import float_dtype
+from .checks import device_floats
 from .frozen import Frozen
 from .storage import register
-
-
-def _floats(value: ArrayLike) -> Array:
-    return jnp.asarray(value, float) if isinstance(value, jax.Array) else _put(value)
-
-
-def _put(value: ArrayLike) -> Array:
-    return jax.device_put(np.asarray(value, float_dtype()))  # unlike a cast, compiles nothing
 
 
 class Transform(Frozen):
@@ -58,8 +49,8 @@ class Identity(Transform):
 class Standardize(Transform):
     """`z = (x - shift) / scale`."""
 
-    shift: Float[Array, "..."] = eqx.field(converter=_floats)
-    scale: Float[Array, "..."] = eqx.field(converter=_floats)
+    shift: Float[Array, "..."] = eqx.field(converter=device_floats)
+    scale: Float[Array, "..."] = eqx.field(converter=device_floats)
 
     def forward(self, x: Array, key: PRNGKeyArray | None = None) -> Array:
         return (x - self.shift) / self.scale
@@ -75,8 +66,8 @@ class Standardize(Transform):
 class Asinh(Transform):
     """`z = asinh((x - center) / width)`: linear near `center` and logarithmic far from it."""
 
-    center: Float[Array, "..."] = eqx.field(converter=_floats)
-    width: Float[Array, "..."] = eqx.field(converter=_floats)
+    center: Float[Array, "..."] = eqx.field(converter=device_floats)
+    width: Float[Array, "..."] = eqx.field(converter=device_floats)
 
     def forward(self, x: Array, key: PRNGKeyArray | None = None) -> Array:
         return jnp.arcsinh((x - self.center) / self.width)
@@ -99,10 +90,10 @@ class Bounded(Transform):
         unit: The odds, or the distance from the bound, that maps to 0.
     """
 
-    low: Float[Array, "..."] = eqx.field(converter=_floats)
-    high: Float[Array, "..."] = eqx.field(converter=_floats)
-    margin: Float[Array, "..."] = eqx.field(converter=_floats, default=1e-6)
-    unit: Float[Array, "..."] = eqx.field(converter=_floats, default=1.0)
+    low: Float[Array, "..."] = eqx.field(converter=device_floats)
+    high: Float[Array, "..."] = eqx.field(converter=device_floats)
+    margin: Float[Array, "..."] = eqx.field(converter=device_floats, default=1e-6)
+    unit: Float[Array, "..."] = eqx.field(converter=device_floats, default=1.0)
 
     def forward(self, x: Array, key: PRNGKeyArray | None = None) -> Array:
         has_low, has_high, low, high = self._sides()
@@ -166,7 +157,7 @@ class Chain(Transform):
 class Dequantize(Transform):
     """Spreads each value uniformly over a cell of the given `width`; 0 leaves it as it is."""
 
-    width: Float[Array, "..."] = eqx.field(converter=_floats)
+    width: Float[Array, "..."] = eqx.field(converter=device_floats)
     dequantizes = True
 
     def forward(self, x: Array, key: PRNGKeyArray | None = None) -> Array:
@@ -207,7 +198,7 @@ class ConstantColumns(Transform):
 
     inner: Transform
     constant: Bool[Array, "..."] = eqx.field(converter=jax.device_put)
-    values: Float[Array, "..."] = eqx.field(converter=_floats)
+    values: Float[Array, "..."] = eqx.field(converter=device_floats)
 
     @property
     def dequantizes(self) -> bool:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from .. import scaling
+from ..calls import checked_condition
 from ..checks import Shape, as_numbers, check_finite
 from ..distributions import EmpiricalDistribution, ProbabilityDistribution
 from ..models.base import GenerativeModel
@@ -70,7 +71,7 @@ def continued_problem(x: Any, cond: Any, source: Any, method: Method, model: Any
     data = _checked_data(x, cond, source, method)
     if data["x"].shape[1:] != model.shape:
         raise ValueError(f"`x` has samples of shape {data['x'].shape[1:]}, not {model.shape}.")
-    model.checked_condition(data.get("cond"))
+    checked_condition(model, data.get("cond"))
     declared = (model.shape, model.cond_shape, model.classes, model.label_dropout)
     parts = Parts(None, None, None, *declared, model.explicit_source, model.transform)
     return Problem(data, parts, _is_image(model.shape))

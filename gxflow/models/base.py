@@ -88,14 +88,15 @@ class GenerativeModel(ProbabilityDistribution):
     def sample_one(self, key: PRNGKeyArray, cond: Array | None) -> Array:
         return self.sample(key, cond=cond)
 
-    def _checked_guidance(self, guidance: ArrayLike | None) -> Any:
-        if guidance is None:
-            return None
-        if self.label_dropout:
-            return np.float32(guidance) if is_concrete(guidance) else guidance  # pyright: ignore[reportArgumentType]
-        if is_concrete(guidance) and guidance == 1:
-            return None
-        raise ValueError(
-            "Guidance needs a model trained on labels with some of them dropped. "
-            "Train with labels and `label_dropout` above 0, or leave out `guidance`."
-        )
+
+def checked_guidance(model: GenerativeModel, guidance: ArrayLike | None) -> Any:
+    if guidance is None:
+        return None
+    if model.label_dropout:
+        return np.float32(guidance) if is_concrete(guidance) else guidance  # pyright: ignore[reportArgumentType]
+    if is_concrete(guidance) and guidance == 1:
+        return None
+    raise ValueError(
+        "Guidance needs a model trained on labels with some of them dropped. "
+        "Train with labels and `label_dropout` above 0, or leave out `guidance`."
+    )

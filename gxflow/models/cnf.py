@@ -9,13 +9,14 @@ import diffrax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from ..calls import call
 from ..checks import ShapeLike, as_numbers, check_count, float_dtype, is_concrete
 from ..distributions import ProbabilityDistribution
 from ..paths import Path
 from ..storage import register
 from ..transforms import Transform
 from . import sde, solves
-from .base import GenerativeModel, replaced
+from .base import GenerativeModel, checked_guidance, replaced
 from .divergence import Divergence, ExactDivergence
 from .fields import Field
 from .ode import CashKarp, Integrator, Solution
@@ -118,7 +119,7 @@ class ContinuousNormalizingFlow(GenerativeModel):
 
         `guidance` is 1 for the plain conditional model and 0 for the unconditional one.
         """
-        return self._run(solves.sample, key=key, n=n, cond=cond, guidance=guidance)[0]
+        return _run(self, solves.sample, key=key, n=n, cond=cond, guidance=guidance)
 
     def log_prob(
         self,
@@ -134,7 +135,7 @@ class ContinuousNormalizingFlow(GenerativeModel):
         """
         if key is None and self.transform.dequantizes:
             raise ValueError("This model adds noise to whole-number pixels: pass `key=`.")
-        return self._run(solves.log_prob, x=x, key=key, cond=cond, guidance=guidance, density=True)
+        return _run(self, solves.log_prob, x=x, key=key, cond=cond, guidance=guidance, density=True)
 
     def log_prob_one(self, x: Array, cond: Array | None) -> Float[Array, ""]:
         return self.log_prob(x, cond=cond)
@@ -154,8 +155,14 @@ class ContinuousNormalizingFlow(GenerativeModel):
         guidance: ArrayLike | None = None,
     ) -> tuple[Array, Float[Array, "..."]]:
         """Samples and their log-densities, from one solve."""
-        return self._run(
-            solves.states_and_densities, key=key, n=n, cond=cond, guidance=guidance, density=True
+        return _run(
+            self,
+            solves.states_and_densities,
+            key=key,
+            n=n,
+            cond=cond,
+            guidance=guidance,
+            density=True,
         )
 
     def trajectory(
@@ -174,7 +181,8 @@ class ContinuousNormalizingFlow(GenerativeModel):
         times = as_numbers(ts, "ts").astype(float_dtype())
         if times.ndim != 1 or not len(times) or not _within_unit_interval(times):
             raise ValueError(f"`ts` must be a list of times from 0 to 1, not {ts}.")
-        return self._run(
+        return _run(
+            self,
             solves.states_and_densities,
             x=x0,
             key=key,
@@ -188,11 +196,11 @@ class ContinuousNormalizingFlow(GenerativeModel):
         self, x0: ArrayLike, *, cond: ArrayLike | None = None, guidance: ArrayLike | None = None
     ) -> Array:
         """The data point that each source point flows to."""
-        return self._run(solves.sample, x=x0, cond=cond, guidance=guidance)[0]
+        return _run(self, solves.sample, x=x0, cond=cond, guidance=guidance)
 
     def to_source(self, x: ArrayLike, *, cond: ArrayLike | None = None) -> Array:
         """The source point that each data point comes from."""
-        return self._run(solves.to_source, x=x, cond=cond)
+        return _run(self, solves.to_source, x=x, cond=cond)
 
     def solve(
         self,
@@ -210,9 +218,7 @@ class ContinuousNormalizingFlow(GenerativeModel):
         """
         ends = [as_numbers(t, "t0, t1").astype(float_dtype()) for t in (t0, t1)]
         extra = (*ends, density)
-        return self._run(
-            solves.solve, x=z, key=key, cond=cond, density=density, extra=extra, warn=False
-        )
+        return _run(self, solves.solve, x=z, key=key, cond=cond, density=density, extra=extra)
 
     def sample_sde(
         self,
@@ -240,37 +246,37 @@ class ContinuousNormalizingFlow(GenerativeModel):
                 raise ValueError(f"`noise` must be finite and at least 0, not {noise}.")
             steps = sde.default_steps(float(np.asarray(noise))) if steps is None else steps
         check_count(steps, "steps")
-        options = self._checked_guidance(guidance), (level, steps)
-        return self._over_rows(solves.sample_sde, key=key, n=n, cond=cond, options=options)[0]
+        options = checked_guidance(self, guidance), (level, steps)
+        return call(self, solves.sample_sde, key=key, n=n, cond=cond, options=options)
 
-    def _run(
-        self,
-        compute: Callable,
-        *,
-        cond: Any,
-        x: Any = None,
-        n: ShapeLike | None = None,
-        key: PRNGKeyArray | None = None,
-        guidance: ArrayLike | None = None,
-        density: bool = False,
-        extra: Any = None,
-        warn: bool = True,
-    ) -> Any:
-        if density and key is None and self.divergence.estimates:
-            raise ValueError(
-                "This model estimates the divergence: pass `key=`, or get the exact one with "
-                "`flow.with_solver(divergence=gx.ExactDivergence())`."
-            )
-        return self._over_rows(
-            compute,
-            x=x,
-            n=n,
-            key=key,
-            cond=cond,
-            options=(self._checked_guidance(guidance), extra),
-            passes=1 + density * self.divergence.passes(math.prod(self.shape)),
-            warn=warn,
+
+def _run(
+    flow: ContinuousNormalizingFlow,
+    compute: Callable,
+    *,
+    cond: Any,
+    x: Any = None,
+    n: ShapeLike | None = None,
+    key: PRNGKeyArray | None = None,
+    guidance: ArrayLike | None = None,
+    density: bool = False,
+    extra: Any = None,
+) -> Any:
+    if density and key is None and flow.divergence.estimates:
+        raise ValueError(
+            "This model estimates the divergence: pass `key=`, or get the exact one with "
+            "`flow.with_solver(divergence=gx.ExactDivergence())`."
         )
+    return call(
+        flow,
+        compute,
+        x=x,
+        n=n,
+        key=key,
+        cond=cond,
+        options=(checked_guidance(flow, guidance), extra),
+        passes=1 + flow.divergence.passes(math.prod(flow.shape)) if density else 1,
+    )
 
 
 def _within_unit_interval(times: Any) -> bool:

@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from ..calls import call
 from ..checks import ShapeLike, check_count
 from ..distributions import ProbabilityDistribution
 from ..paths import ConditionalOptimalTransport, Path
@@ -13,7 +14,7 @@ from ..rows import Rows, fold_each
 from ..storage import register
 from ..transforms import Transform
 from . import walks
-from .base import GenerativeModel
+from .base import GenerativeModel, checked_guidance
 from .cnf import ContinuousNormalizingFlow
 from .divergence import Divergence, default_divergence
 from .fields import Code, EDMParameterization, NetField, Parameterization
@@ -104,8 +105,8 @@ class FlowMap(GenerativeModel):
             sampler: `Pushforward()`, the default, or `Restart()`.
             grid: `UniformGrid()`, the default, or `EtaGrid()`.
         """
-        options = self._options(steps, guidance, sampler, grid)
-        return self._over_rows(_sample, key=key, n=n, cond=cond, options=options)[0]
+        options = _options(self, steps, guidance, sampler, grid)
+        return call(self, _sample, key=key, n=n, cond=cond, options=options)
 
     def from_source(
         self,
@@ -117,8 +118,8 @@ class FlowMap(GenerativeModel):
         grid: Grid | None = None,
     ) -> Array:
         """The data point that each source point is pushed to."""
-        options = self._options(steps, guidance, None, grid)
-        return self._over_rows(_sample, x=x0, cond=cond, options=options)[0]
+        options = _options(self, steps, guidance, None, grid)
+        return call(self, _sample, x=x0, cond=cond, options=options)
 
     def log_prob(
         self, x: ArrayLike, *, cond: ArrayLike | None = None, key: PRNGKeyArray | None = None
@@ -143,12 +144,17 @@ class FlowMap(GenerativeModel):
             divergence=divergence or default_divergence(self.shape, self.transform),
         )
 
-    def _options(
-        self, steps: int, guidance: ArrayLike | None, sampler: Sampler | None, grid: Grid | None
-    ) -> tuple:
-        check_count(steps, "steps")
-        guidance = self._checked_guidance(guidance)
-        return int(steps), guidance, sampler or Pushforward(), grid or UniformGrid()
+
+def _options(
+    model: FlowMap,
+    steps: int,
+    guidance: ArrayLike | None,
+    sampler: Sampler | None,
+    grid: Grid | None,
+) -> tuple:
+    check_count(steps, "steps")
+    guidance = checked_guidance(model, guidance)
+    return int(steps), guidance, sampler or Pushforward(), grid or UniformGrid()
 
 
 def _sample(shared: tuple[FlowMap, tuple], rows: Rows) -> tuple[Array, Array]:

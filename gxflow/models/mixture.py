@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..checks import float_dtype
+from ..checks import device_floats
 from ..frozen import Frozen
 from ..paths import Coefficients
 from ..storage import register
@@ -78,4 +78,4 @@ class MixtureField(Frozen):
 
 
 def _on_device(*arrays: np.ndarray) -> MixtureField:
-    return MixtureField(*(jax.device_put(array.astype(float_dtype())) for array in arrays))
+    return MixtureField(*map(device_floats, arrays))

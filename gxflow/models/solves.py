@@ -1,6 +1,7 @@
 """The compiled bodies of a flow's methods. They are plain functions so that each is cached once.
 
-Each takes `(flow, (guidance, extra))` and rows of `(x, cond)`.
+Each takes `(flow, (guidance, extra))` and rows of `(x, cond)`, and gives its results and the
+rows to warn of.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from ..calls import nan_rows
 from ..rows import Rows, fold_each
 from . import fields, sde, walks
 from .fields import Code
@@ -34,12 +36,13 @@ def sample(shared: Shared, rows: Rows) -> tuple[Array, Array]:
     return walks.finished(flow, solution.x)
 
 
-def log_prob(shared: Shared, rows: Rows) -> Array:
+def log_prob(shared: Shared, rows: Rows) -> tuple[Array, Array]:
     flow, (guidance, _) = shared
-    return score(flow, _motion_with_density(flow, guidance), rows)[0]
+    log_p, _ = score(flow, _motion_with_density(flow, guidance), rows)
+    return log_p, nan_rows(log_p)
 
 
-def states_and_densities(shared: Shared, rows: Rows) -> tuple[Array, Array]:
+def states_and_densities(shared: Shared, rows: Rows) -> tuple[tuple[Array, Array], Array]:
     """At the times in `extra`, or else at the end."""
     flow, (guidance, ts) = shared
     starts = walks.starts(flow, rows)
@@ -50,19 +53,21 @@ def states_and_densities(shared: Shared, rows: Rows) -> tuple[Array, Array]:
         return flow.transform.inverse(z), log_p
 
     for_row = report if ts is None else jax.vmap(report, (None, 0, 0, None))
-    return jax.vmap(for_row)(starts, solution.x, solution.integrals, rows.data[1])
+    x, log_p = jax.vmap(for_row)(starts, solution.x, solution.integrals, rows.data[1])
+    return (x, log_p), nan_rows(log_p)
 
 
-def to_source(shared: Shared, rows: Rows) -> Array:
+def to_source(shared: Shared, rows: Rows) -> tuple[Array, Array]:
     flow = shared[0]
     z = flow.transform.forward(rows.data[0])
-    return flow.source_transform.inverse(_carry(flow, _motion(flow, None), z, rows, 1.0, 0.0).x)
+    start = _carry(flow, _motion(flow, None), z, rows, 1.0, 0.0).x
+    return flow.source_transform.inverse(start), nan_rows(start)
 
 
-def solve(shared: Shared, rows: Rows) -> Solution:
+def solve(shared: Shared, rows: Rows) -> tuple[Solution, None]:
     flow, (_, (t0, t1, density)) = shared
     motion = (_motion_with_density if density else _motion)(flow, None)
-    return _carry(flow, motion, rows.data[0], rows, t0, t1)
+    return _carry(flow, motion, rows.data[0], rows, t0, t1), None
 
 
 def sample_sde(shared: Shared, rows: Rows) -> tuple[Array, Array]:

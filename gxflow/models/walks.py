@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, PRNGKeyArray
 
 from ..rows import Rows, fold_each
 from . import fields
@@ -43,10 +43,10 @@ def guided(
     return jax.tree.map(lambda pair: pair[1] + guidance * (pair[0] - pair[1]), both)
 
 
-def finished(model: GenerativeModel, z: Array) -> tuple[Array, Float[Array, " n"]]:
-    """Samples in the user's units, and a NaN for each failed row, which uint8 cannot hold."""
+def finished(model: GenerativeModel, z: Array) -> tuple[Array, Bool[Array, " n"]]:
+    """Samples in the user's units, and the failed rows, which uint8 cannot show."""
     finite = jnp.isfinite(z).all(tuple(range(1, z.ndim)))
-    return model.transform.inverse(z), jnp.where(finite, 0.0, jnp.nan)
+    return model.transform.inverse(z), ~finite
 
 
 def in_fixed_steps(
@@ -54,7 +54,7 @@ def in_fixed_steps(
     rows: Rows,
     walk: Callable[[Array, Code, PRNGKeyArray], Array],
     keys: PRNGKeyArray,
-) -> tuple[Array, Float[Array, " n"]]:
+) -> tuple[Array, Bool[Array, " n"]]:
     """The finished samples of `walk(start, code, key)`, which carries one row."""
 
     def one(start: Array, cond: Array | None, valid: Array, key: PRNGKeyArray) -> Array:

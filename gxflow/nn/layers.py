@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..checks import float_dtype, is_concrete
+from ..checks import device_floats, is_concrete
 from ..storage import register
 
 
@@ -32,7 +32,7 @@ def normal(key: PRNGKeyArray, shape: tuple[int, ...], scale: float) -> Array:
     """Initial weights. Each new shape would compile a program, so draws come in few sizes."""
     size = math.prod(shape)
     if scale == 0:
-        return jax.device_put(np.zeros(shape, float_dtype()))
+        return device_floats(np.zeros(shape))
     draws = jax.random.normal(key, (max(4 ** ((size.bit_length() + 1) // 2), 2**16),))
     draws = np.asarray(draws) if is_concrete(draws) else draws
     return jax.device_put(scale * draws[:size].reshape(shape))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from ..calls import checked_condition
 from ..checks import leading_axes
 from ..models.base import GenerativeModel
 from ..models.flow_map import FlowMap
@@ -33,7 +34,7 @@ def read_batch(model: GenerativeModel, batch: Batch) -> tuple[Array, Array | Non
     if not isinstance(batch, dict) or "x" not in batch:
         raise TypeError('This objective needs batches like {"x": samples, "cond": conditions}.')
     x = jnp.asarray(batch["x"], float)
-    cond, cond_shape = model.checked_condition(batch.get("cond"))
+    cond, cond_shape = checked_condition(model, batch.get("cond"))
     rows = leading_axes(x, model.shape, 'batch["x"]')
     if len(rows) != 1 or (cond is not None and cond.shape != rows + cond_shape):
         raise ValueError(

@@ -1,0 +1,109 @@
+"""What a model's method does around its compiled body: checks, broadcasting and warnings.
+
+These are functions, because Equinox takes as long to bind a method as XLA takes to sample a row.
+"""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+from .checks import Shape, ShapeLike, as_key, as_numbers, as_shape, float_dtype, leading_axes
+from .rows import Rows, block_width, over_rows
+
+
+def call(
+    model: Any,
+    compute: Callable[[Any, Rows], tuple[PyTree[Array], Array | None]],
+    *,
+    cond: Any,
+    x: Any = None,
+    n: ShapeLike | None = None,
+    key: PRNGKeyArray | None = None,
+    options: PyTree = None,
+    passes: int = 1,
+) -> Any:
+    """The results of `compute((model, options), rows of (x, cond)) -> (results, failed rows)`."""
+    shape = as_shape(model.shape)
+    cond, cond_shape = checked_condition(model, cond)
+    batch = () if n is None else as_shape(n)
+    if x is not None:
+        x = as_numbers(x, "x").astype(float_dtype(), copy=False)
+        batch = leading_axes(x, shape, "x")
+    if cond is not None:
+        batch = _broadcast(batch, leading_axes(cond, cond_shape, "cond"), n is not None)
+    results, failed = over_rows(
+        compute,
+        (model, options),
+        (_broadcast_to(x, batch + shape), _broadcast_to(cond, batch + cond_shape)),
+        key=None if key is None else as_key(key),
+        batch=batch,
+        width=block_width(math.prod(shape), passes),
+    )
+    if isinstance(failed, np.ndarray) and failed.any():
+        warnings.warn(
+            f"{failed.sum()} of {failed.size} rows failed and are NaN: their input was not finite, "
+            "or their solve diverged or ran out of steps. `solve` gives each row's status.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    return jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, np.ndarray) else a, results)
+
+
+def nan_rows(rows: Array) -> Array:
+    return jnp.isnan(rows).any(tuple(range(1, rows.ndim)))
+
+
+def checked_condition(model: Any, cond: Any) -> tuple[Any, Shape]:
+    if model.classes is None and model.cond_shape is None:
+        if cond is not None:
+            raise ValueError(
+                "This model is unconditional, so leave out `cond`. To use one, train with "
+                "conditions, or declare `cond_shape=` or `classes=` when building the model."
+            )
+        return None, ()
+    if cond is None:
+        wanted = (
+            f"values of shape {model.cond_shape}"
+            if model.classes is None
+            else f"labels from 0 to {model.classes - 1}"
+        )
+        raise ValueError(f"This model is conditional: pass `cond=` with {wanted}.")
+    cond = as_numbers(cond, "cond")
+    if model.classes is None:
+        return cond.astype(float_dtype(), copy=False), as_shape(model.cond_shape or ())
+    if cond.dtype.kind not in "biu":
+        raise TypeError(f"`cond` must hold integer labels, not {cond.dtype}. Cast it to int.")
+    if is_concrete(cond) and cond.size:
+        for label in (np.min(np.asarray(cond)), np.max(np.asarray(cond))):
+            if not 0 <= label < model.classes:
+                raise ValueError(
+                    f"Label {label} is out of range: use labels from 0 to {model.classes - 1}."
+                )
+    return cond.astype(np.int32), ()
+
+
+def _broadcast(batch: Shape, conditions: Shape, batch_is_fixed: bool) -> Shape:
+    try:
+        both = jnp.broadcast_shapes(batch, conditions)
+    except ValueError:
+        both = None
+    if both is None or (batch_is_fixed and both != batch):
+        raise ValueError(
+            f"Conditions with leading axes {conditions} do not fit samples with leading axes "
+            f"{batch}. Pass one condition, one for each sample, or, for n samples of each of "
+            "k conditions, samples with leading axes (n, k)."
+        )
+    return both
+
+
+def _broadcast_to(array: Any, shape: Shape) -> Any:
+    if array is None or array.shape == shape:
+        return array
+    on_host = isinstance(array, np.ndarray) and all(isinstance(n, int) for n in shape)
+    return (np if on_host else jnp).broadcast_to(array, shape)
