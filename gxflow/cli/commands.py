@@ -1,5 +1,6 @@
 """What each command does."""
 
+import os
 import sys
 import time
 from argparse import Namespace
@@ -27,7 +28,8 @@ def cache_compiled_code() -> None:
         folder = platformdirs.user_cache_path("gxflow") / "compiled"
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
 
 
 def demo(options: Namespace) -> None:

@@ -90,7 +90,7 @@ def write_rows(path: Path, rows: Any, name: str = "x") -> None:
 
             Image.fromarray(tile(rows, 10 if len(rows) == 100 else None)).save(file, "PNG")
         elif suffix == ".npy":
-            if is_frame and rows.select_dtypes("number").shape != rows.shape:
+            if is_frame and rows.select_dtypes(["number", "bool"]).shape != rows.shape:
                 raise ValueError("An .npy cannot hold this table's text. Write a .csv.")
             np.save(file, rows.to_numpy(float, na_value=np.nan) if is_frame else rows)
         elif is_frame:

@@ -11,7 +11,7 @@ from ..checks import float_dtype
 from ..objectives.method import Method, Parts
 from ..tables.columns import NumberColumn
 from ..tables.frequencies import Frequencies, Regions
-from ..tables.inference import infer_columns
+from ..tables.inference import infer_columns, plain_name
 from ..tables.layout import Cells, FilledCells, Layout, RowEncoder
 from ..tables.table import Table
 from ..transforms import Chain, ConstantColumns, Dequantize, Identity, Transform
@@ -30,7 +30,7 @@ def frame_problem(
         raise ValueError(
             f"The table has {len(used)} rows that are not empty. It needs two or more."
         )
-    layout = Layout(infer_columns(used, given, drop, bounds or {}), tuple(given))
+    layout = Layout(infer_columns(used, given, drop, bounds or {}), plain_name(tuple(given)))
     known, cells = layout.encode(used, given=True), layout.encode(used, given=False)
 
     categories = layout.categories(cells, given=False)

@@ -67,7 +67,11 @@ class TextColumn(eqx.Module):
 
     def decode(self, codes: Int[np.ndarray, " n"]) -> pd.Series:
         series = pd.Series(pd.Categorical.from_codes(codes - 1, self.values, self.ordered))  # pyright: ignore[reportArgumentType]
-        return series if self.dtype == "category" else series.astype(object).astype(self.dtype)
+        if self.dtype == "category":
+            return series
+        # A plain bool has no empty value, and before pandas 3 neither has "str".
+        typed = series.astype(object).astype(self.dtype)
+        return typed if typed.hasnans == series.hasnans else series.astype(object)
 
 
 @register

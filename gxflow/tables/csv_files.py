@@ -19,6 +19,7 @@ _SAMPLED_LINES = 200
 # Not pandas's list, in which "None" would erase a category.
 _EMPTY = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null")
 _NUMBER = re.compile(r"[-+]?(?:\d[\d.,]*|[.,]\d+)(?:[eE][-+]?\d+)?")
+_MAYBE_CODE = re.compile(r"0(?<![\w.:/-]0)\d+(?![\w.:/-])")
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 
@@ -62,11 +63,9 @@ def read_csv(path: PathLike, options: CsvOptions, names: Sequence | None = None)
         labels = list(names)
     else:
         labels = [f"column_{i + 1}" for i in range(width)]
-    body = rows[has_header:]
     if options.decimal is None:
-        _refuse_ambiguous_marks(path, body, sep)
-    # Leading zeros mark codes, which must reach the model as they were written.
-    codes = {i for row in body for i, cell in enumerate(row) if re.fullmatch(r"0\d+", cell)}
+        _refuse_ambiguous_marks(path, rows[has_header:], sep)
+    codes = _coded_columns(text, sep)
     forced = {i for i, label in enumerate(labels) if str(label) in options.text}
     if unknown := set(options.text) - set(map(str, labels)):
         raise ValueError(f"{path} has no column {unknown.pop()!r}. It has {labels}.")
@@ -97,8 +96,8 @@ def write_csv(file: IO[bytes], frame: pd.DataFrame) -> None:
     frame = frame.rename(columns=lambda name: as_text(str(name)))
     for name, series in frame.items():
         if not pd.api.types.is_numeric_dtype(series):
-            safe = {v: as_text(v) if isinstance(v, str) else v for v in series.dropna().unique()}
-            frame[name] = series.astype(object).map(safe)
+            cells = [as_text(v) if isinstance(v, str) else v for v in series.astype(object)]
+            frame[name] = pd.Series(cells, series.index, object)
     frame.to_csv(file, index=False)
 
 
@@ -128,6 +127,13 @@ def _split(lines: list[str], sep: str) -> list[list[str]]:
         raise ValueError(f"--sep takes one character, 'tab' or 'space', not {sep!r}.")
     rows = csv.reader(lines, delimiter=sep, skipinitialspace=sep != "\t")
     return [[cell.strip() for cell in row] for row in rows]
+
+
+def _coded_columns(text: str, sep: str) -> set[int]:
+    """Leading zeros mark codes, which must reach the model as they were written."""
+    lines = filter(_MAYBE_CODE.search, text.splitlines())
+    rows = _split(list(lines), sep)
+    return {i for row in rows for i, cell in enumerate(row) if re.fullmatch(r"0\d+", cell)}
 
 
 def _regularity(rows: list[list[str]]) -> tuple[float, bool]:

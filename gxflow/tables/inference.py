@@ -37,9 +37,9 @@ def infer_columns(
         )
     check_names(frame, [*given, *drop, *bounds])
     columns = tuple(
-        LeftOut(name, "dropped")
+        LeftOut(plain_name(name), "dropped")
         if name in drop
-        else _infer(series, name in given, bounds.get(name))
+        else _infer(series.rename(plain_name(name)), name in given, bounds.get(name))
         for name, series in frame.items()
     )
     for column in columns:
@@ -55,12 +55,28 @@ def infer_columns(
     return columns
 
 
+def plain_name(name: Any) -> Any:
+    """A column's name in Python's own types, which a model file can hold."""
+    if isinstance(name, tuple):
+        return tuple(map(plain_name, name))
+    name = name.item() if isinstance(name, np.number | np.str_ | np.bool_) else name
+    if not isinstance(name, str | int | float):
+        raise ValueError(
+            f"The column name {name!r} is neither text nor a number. "
+            "Convert the names with `frame.rename(columns=str)`."
+        )
+    return name
+
+
 def check_names(frame: pd.DataFrame, names: Collection) -> None:
     if frame.columns.has_duplicates:
         repeated = list(frame.columns[frame.columns.duplicated()])  # pyright: ignore[reportArgumentType]
         raise ValueError(f"More than one column is called {repeated[0]!r}. Rename them.")
     if missing := [name for name in names if name not in frame.columns]:
-        raise ValueError(f"The table has no column {missing[0]!r}. It has {list(frame.columns)}.")
+        raise ValueError(
+            f"These rows have no column {missing[0]!r}, only {list(frame.columns)}. "
+            "Add it, or correct the name."
+        )
 
 
 def _infer(series: pd.Series, is_given: bool, bounds: tuple | None) -> Column:
@@ -73,6 +89,8 @@ def _infer(series: pd.Series, is_given: bool, bounds: tuple | None) -> Column:
         return LeftOut(name, "complex numbers")
     if dtype.kind in "iuf":
         return _number_column(series, str(dtype), is_given, bounds)
+    if pd.api.types.is_object_dtype(dtype) and not all(map(pd.api.types.is_hashable, series)):
+        return LeftOut(name, "lists or other containers")
     counts = series.value_counts(sort=False)
     counts = counts[[bool(spelling(value)) for value in counts.index]]
     words = pd.Series([spelling(value) for value in counts.index[:_SAMPLED_VALUES]], dtype=object)
@@ -140,7 +158,8 @@ def _number_column(series: pd.Series, dtype: str, is_given: bool, bounds: tuple 
             low, high = distinct[0], distinct[-1]
         if dtype.lower().startswith(("int", "uint")):
             limits = np.iinfo(dtype.lower().partition("[")[0])
-            low, high = max(low, limits.min), min(high, limits.max)
+            # The largest 64-bit integers round up as floats, and would wrap around.
+            low, high = max(low, limits.min), min(high, np.floor(np.nextafter(limits.max + 1.0, 0)))
     typical = float(np.quantile(values, 0.5, method="nearest"))
     offset = typical if abs(typical) > 100 * values.std() else 0.0
     sparse = len(values) < len(numbers)

@@ -1,7 +1,7 @@
 """The model of a table."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -53,6 +53,7 @@ class Table(eqx.Module):
             key: The randomness.
             n: The number of rows. By default, one for each row of `cond`.
             cond: Values of the given columns, as a frame or a dict. Its rows are used in turn.
+                If they are whole rows of the table, their other columns are drawn afresh.
         """
         frame = self._given_rows(cond, n)
         given = self.layout.encode(frame, given=True)
@@ -120,12 +121,25 @@ class Table(eqx.Module):
         if cond is None:
             return pd.DataFrame(index=range(1 if n is None else n))
         if isinstance(cond, Mapping):
-            cond = pd.DataFrame([cond] if all(map(np.isscalar, cond.values())) else cond)
+            is_one_row = not any(map(np.ndim, cond.values()))
+            cond = pd.DataFrame({k: np.ravel(v) for k, v in cond.items()} if is_one_row else cond)
         if not isinstance(cond, pd.DataFrame) or not len(cond):
             raise ValueError("`cond` must be a data frame or a dict, with at least one row.")
+        self._check_nothing_else_is_set(cond.columns)
         if n is not None and n < len(cond):
             raise ValueError(f"{n} samples cannot cover {len(cond)} given rows. Leave out `n`.")
         return cond.iloc[np.arange(n or len(cond)) % len(cond)].reset_index(drop=True)
+
+    def _check_nothing_else_is_set(self, names: Collection) -> None:
+        """Whole rows are a natural source of conditions, but a few modelled cells are a mistake."""
+        kept = [c.name for c in self.layout.columns if not isinstance(c, LeftOut)]
+        modelled = [name for name in kept if name not in self.layout.given]
+        held = [name for name in modelled if name in names]
+        if held and held != modelled:
+            raise ValueError(
+                f"The columns {held} are drawn by the model, and cannot be set. Leave them out, "
+                "or train with them in `given`."
+            )
 
     def _unknown(self, frame: pd.DataFrame, cells: Cells, is_given: bool) -> str | None:
         places = np.argwhere(cells.codes == UNKNOWN)

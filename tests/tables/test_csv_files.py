@@ -82,3 +82,14 @@ def test_text_stays_text_and_comes_back(read):
         "''=b",
     ]
     assert read(file.getvalue()).to_dict("list") == frame.to_dict("list")
+
+
+def test_a_code_far_down_the_file_keeps_its_zeros(read):
+    frame = read("zip,size\n" + "90210,1.05\n" * 500 + "01234,0.5\n")
+    assert frame.iloc[-1].tolist() == ["01234", 0.5]
+
+
+def test_whole_categories_with_gaps_are_written_whole():
+    file = io.BytesIO()
+    write_csv(file, pd.DataFrame({"a": pd.Categorical([1, None]), "b": ["x", "y"]}))
+    assert file.getvalue().split() == [b"a,b", b"1,x", b",y"]

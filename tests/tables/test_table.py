@@ -137,3 +137,22 @@ def test_given_text_and_bounds(key):
 def test_bad_tables_are_refused(frame, message):
     with pytest.raises(ValueError, match=message):
         train(frame)
+
+
+def test_numbers_as_names_lists_as_cells_and_gaps_in_a_given_flag(key, tmp_path):
+    flags = np.arange(40) % 2 == 0
+    frame = pd.DataFrame({2019: flags, 2021: np.where(flags, "a", "b"), 2030: [[1]] * 40})
+    gx.save(tmp_path / "table", train(frame, given=frame.columns[:1]))
+    table = gx.load(tmp_path / "table")
+    assert list(table.sample(key, 3, cond={2019: jax.numpy.array(True)})) == [2019, 2021]
+    assert table.sample(key, cond={2019: [None, False]})[2019].isna().tolist() == [True, False]
+    with pytest.raises(ValueError, match="neither text nor a number"):
+        train(frame.rename(columns={2021: pd.Timestamp(0)}))
+
+
+def test_a_modelled_column_cannot_be_set(key):
+    frame = pd.DataFrame({name: list("xy") * 10 for name in "abc"})
+    table = train(frame, given="a")
+    assert len(table.sample(key, cond=frame)) == 20
+    with pytest.raises(ValueError, match=r"\['b'\] are drawn by the model"):
+        table.sample(key, cond={"a": "x", "b": "y"})
