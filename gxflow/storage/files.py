@@ -18,6 +18,7 @@ FORMAT_VERSION = 1
 PARTIAL_SUFFIX = ".partial"
 # Leading apostrophes count too, so that adding one can always be undone. A lone sign is harmless.
 FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-].)", re.DOTALL)
+_STORABLE = re.compile(r"bool|u?int(8|16|32|64)|b?float16|float(32|64)|complex64")
 
 PathLike = str | os.PathLike[str]
 
@@ -55,8 +56,7 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
 
 
 def write(path: PathLike, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-    # safetensors writes an array's memory as it lies, which scrambles a transposed one.
-    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    arrays = {name: _storable(name, array) for name, array in arrays.items()}
     text = json.dumps(header)
     metadata = {
         "gxflow_format": str(FORMAT_VERSION),
@@ -65,6 +65,13 @@ def write(path: PathLike, header: dict[str, Any], arrays: dict[str, np.ndarray])
     }
     with atomic_write(path) as file:
         file.write(safetensors.numpy.save(arrays, metadata))
+
+
+def _storable(name: str, array: np.ndarray) -> np.ndarray:
+    if not _STORABLE.fullmatch(array.dtype.name):
+        raise TypeError(f"`{name}` is {array.dtype}, which a model file cannot hold. Cast it.")
+    # safetensors scrambles a transposed array, and would swap bytes after the checksum is taken.
+    return np.asarray(array, array.dtype.newbyteorder("="), order="C")
 
 
 def read(path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -1,5 +1,8 @@
 """Saving and loading models."""
 
+import itertools
+import json
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -29,6 +32,10 @@ def load(path: PathLike, *, like: PyTree = None) -> Any:
         like: Needed only if the model holds classes or functions of your own that are not
             registered: a model of the same structure, or the part (your net) that holds them.
     """
+    if Path(path).is_dir():
+        raise IsADirectoryError(
+            f"{path} is a folder. For a run, name its newest step-*.safetensors file."
+        )
     header, arrays = files.read(path)
     if header["kind"] == "checkpoint":
         prefix = header["model_prefix"]
@@ -39,8 +46,13 @@ def load(path: PathLike, *, like: PyTree = None) -> Any:
     named: dict[str, list] = {}
     whole = _class_of(trees.describe(like, named)) == _class_of(description)
     filled = trees.fill(like, arrays) if whole else None
-    # Two lambdas share a name, so only their places in a whole model tell them apart.
-    extra = {name: items[0] for name, items in named.items() if len(set(map(id, items))) == 1}
+    extra = {}
+    for name, items in named.items():
+        # Lambdas share a name, so only their order tells them apart.
+        if json.dumps(description).count(json.dumps({"function": name})) == len(items):
+            extra[name] = iter(items)
+        elif len(set(map(id, items))) == 1 and not name.endswith("<lambda>"):
+            extra[name] = itertools.repeat(items[0])
     try:
         return trees.rebuild(description, arrays, extra)
     except trees.UnregisteredError:

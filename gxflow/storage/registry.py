@@ -63,7 +63,9 @@ def _library() -> dict[str, Any]:
         for name, item in vars(jax.nn).items()
         if callable(item) and not name.startswith("_")
     }
-    items["jax.numpy.sin"] = jax.numpy.sin
+    # What pooling and rotary layers hold, and activations that `jax.nn` lacks.
+    others = {jax.lax: ["add", "max"], jax.numpy: ["sin", "mean", "float32", "float64", "bfloat16"]}
+    items |= {f"{m.__name__}.{n}": getattr(m, n) for m, names in others.items() for n in names}
     items["equinox.nn.identity"] = (
         inspect.signature(eqx.nn.MLP.__init__).parameters["final_activation"].default
     )

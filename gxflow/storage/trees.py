@@ -1,6 +1,9 @@
 """A pytree as named arrays and a JSON description of everything else."""
 
 import dataclasses
+import functools
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
@@ -79,6 +82,8 @@ def describe(tree: PyTree, named: dict[str, list] | None = None) -> Any:
             return {"dict": [[walk(key), walk(item)] for key, item in node.items()]}
         if isinstance(node, np.dtype):
             return {"dtype": node.name}
+        if type(node) is functools.partial:
+            return {"partial": walk([node.func, node.args, node.keywords])}
         return {"function": mention(node)} if callable(node) else {"object": name_of(node)}
 
     def slot(path: tuple, leaf: Any) -> Any:
@@ -87,11 +92,11 @@ def describe(tree: PyTree, named: dict[str, list] | None = None) -> Any:
     return walk(jax.tree.map_with_path(slot, tree))
 
 
-def rebuild(description: Any, arrays: dict[str, np.ndarray], extra: dict[str, Any]) -> PyTree:
-    """The inverse of `describe`. Names resolve to `extra` and then to the registry."""
+def rebuild(description: Any, arrays: dict[str, np.ndarray], extra: dict[str, Iterator]) -> PyTree:
+    """The inverse of `describe`. A name is the next of its `extra` items, or a registered one."""
 
     def resolve(name: str) -> Any:
-        item = extra.get(name) or lookup(name)
+        item = next(extra[name]) if name in extra else lookup(name)
         if item is None:
             raise UnregisteredError(
                 f"The file holds a `{name}`, which gxflow does not know. Call `gx.register` on it "
@@ -115,6 +120,9 @@ def rebuild(description: Any, arrays: dict[str, np.ndarray], extra: dict[str, An
                 return jnp.dtype(name)
             case {"function": name}:
                 return resolve(name)
+            case {"partial": parts}:
+                function, arguments, keywords = walk(parts)
+                return functools.partial(function, *arguments, **keywords)
             case {"object": name}:
                 raise UnregisteredError(
                     f"The file's model holds a `{name}`, which cannot be rebuilt from a file. "
@@ -150,4 +158,13 @@ def _kind(array: Any) -> dict[str, Any]:
 def _restore(array: np.ndarray, kind: dict[str, Any]) -> Any:
     if "key" in kind:
         return jax.random.wrap_key_data(jax.device_put(array), impl=kind["key"])
-    return array if "numpy" in kind else jax.device_put(array)
+    if "numpy" in kind:
+        return array
+    with np.errstate(over="ignore"):
+        held = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    if held.dtype != array.dtype:
+        remedy = "Enable 64 bits: jax.config.update('jax_enable_x64', True) or JAX_ENABLE_X64=1."
+        if not np.allclose(held, array, rtol=1e-6 * (held.dtype.kind == "f"), equal_nan=True):
+            raise ValueError(f"The file holds numbers that {held.dtype} cannot. {remedy}")
+        warnings.warn(f"The file's 64-bit arrays are rounded. {remedy}", RuntimeWarning, 1)
+    return jax.device_put(held)

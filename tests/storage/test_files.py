@@ -1,3 +1,5 @@
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -90,3 +92,39 @@ def test_a_failed_write_leaves_the_old_file(path):
         raise KeyError
     assert gx.load(path) == 1
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_partials_pooling_and_big_endian_arrays_load_unaided(path):
+    leaky = functools.partial(jax.nn.leaky_relu, negative_slope=0.5)
+    gx.save(path, [leaky, eqx.nn.MaxPool1d(2), np.arange(3, dtype=">f4")])
+    activation, pool, array = gx.load(path)
+    np.testing.assert_array_equal(pool(activation(jnp.array([[-4.0, -2.0]]))), [[-1]])
+    np.testing.assert_array_equal(array, [0, 1, 2])
+
+
+def test_a_type_that_could_not_be_read_back_is_refused(path):
+    with pytest.raises(TypeError, match="cannot hold"):
+        gx.save(path, jnp.ones(2, jnp.float8_e4m3fn))
+
+
+def test_64_bit_arrays_are_not_narrowed_in_silence(path):
+    with jax.enable_x64():
+        gx.save(path, jnp.array([1 / 3]))
+    with pytest.warns(RuntimeWarning, match="jax_enable_x64"):
+        assert gx.load(path).dtype == jnp.float32
+    with jax.enable_x64():
+        gx.save(path, jnp.array([2**40]))
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        gx.load(path)
+
+
+def test_lambdas_are_matched_by_their_order(path, key):
+    def net(key):
+        steps = {"activation": lambda x: x + 1, "final_activation": lambda x: 2 * x}
+        return eqx.nn.MLP(2, 2, 3, 1, **steps, key=key)
+
+    gx.save(path, {"net": net(key)})
+    loaded = gx.load(path, like=net(jax.random.key(1)))["net"]
+    np.testing.assert_array_equal(loaded(jnp.ones(2)), net(key)(jnp.ones(2)))
+    with pytest.raises(ValueError, match="does not know"):
+        gx.load(path, like=eqx.nn.Lambda(lambda x: x))
