@@ -10,6 +10,7 @@ nav:
       - Few-step sampling: few-step.md
       - Paths and couplings: transport.md
       - Tables and commands: tables.md
+      - Your own net and loss: your-own.md
       - The Trainer: training.md
       - Several devices: devices.md
       - Files and export: files.md

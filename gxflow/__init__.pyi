@@ -11,6 +11,7 @@ from .distributions import Gaussian as Gaussian
 from .distributions import ProbabilityDistribution as ProbabilityDistribution
 from .exporting import export_log_prob as export_log_prob
 from .exporting import export_sampler as export_sampler
+from .fitting.density import distill_density as distill_density
 from .fitting.fit import train as train
 from .fitting.refit import distill as distill
 from .fitting.refit import reflow as reflow
@@ -22,7 +23,9 @@ from .kernels import LaplaceKernel as LaplaceKernel
 from .kernels import LogKernel as LogKernel
 from .kernels import RBFKernel as RBFKernel
 from .kernels import mmd as mmd
+from .models.cash_karp import CashKarp as CashKarp
 from .models.cnf import ContinuousNormalizingFlow as ContinuousNormalizingFlow
+from .models.distilled import DistilledDensity as DistilledDensity
 from .models.divergence import ExactDivergence as ExactDivergence
 from .models.divergence import Hutchinson as Hutchinson
 from .models.fields import EDMParameterization as EDMParameterization
@@ -30,7 +33,6 @@ from .models.fields import EulerParameterization as EulerParameterization
 from .models.fields import NetField as NetField
 from .models.flow_map import FlowMap as FlowMap
 from .models.lanes import Status as Status
-from .models.ode import CashKarp as CashKarp
 from .models.ode import Solution as Solution
 from .models.samplers import EtaGrid as EtaGrid
 from .models.samplers import Pushforward as Pushforward

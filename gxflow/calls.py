@@ -13,7 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from .checks import Shape, ShapeLike, as_key, as_numbers, as_shape, float_dtype, leading_axes
+from .checks import (
+    Shape,
+    ShapeLike,
+    as_key,
+    as_numbers,
+    as_shape,
+    float_dtype,
+    is_concrete,
+    leading_axes,
+)
 from .rows import Rows, block_width, over_rows
 
 

@@ -14,6 +14,9 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 Shape = tuple[int, ...]
 ShapeLike = int | Sequence[int]
 
+#: The kind of key that is two words long and gives the same numbers under `vmap` as outside.
+THREEFRY = "threefry2x32"
+
 
 def is_tracing() -> bool:
     """Whether the caller runs inside `jit`, `vmap`, `grad` or another transformation."""

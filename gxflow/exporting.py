@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .checks import float_dtype
+from .checks import THREEFRY, float_dtype
 from .models.base import GenerativeModel
 from .models.cnf import ContinuousNormalizingFlow
 
@@ -32,7 +32,7 @@ def export_sampler(
     """
 
     def sample(key: jax.Array, cond: Any = None) -> jax.Array:
-        return model.sample(key, cond=cond, **options)
+        return model.sample(_from_raw(key), cond=cond, **options)
 
     return _export(jax.vmap(sample), model, [((2,), jnp.uint32)], [], platforms)
 
@@ -50,10 +50,14 @@ def export_log_prob(
 
     def log_prob(x: jax.Array, *rest: jax.Array) -> jax.Array:
         cond = rest[0] if len(rest) > needs_key else None
-        return flow.log_prob(x, cond=cond, key=rest[-1] if needs_key else None)
+        return flow.log_prob(x, cond=cond, key=_from_raw(rest[-1]) if needs_key else None)
 
     keys = [jax.ShapeDtypeStruct((2,), jnp.uint32)] * needs_key
     return _export(log_prob, flow, [(flow.shape, float_dtype())], keys, platforms)
+
+
+def _from_raw(key: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(key, impl=THREEFRY)
 
 
 def _export(

@@ -18,10 +18,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
-from .checks import Shape, is_tracing
+from .checks import THREEFRY, Shape, is_tracing
 
 _BLOCKS_PER_CHUNK = 32
-_THREEFRY = "threefry2x32"
 
 
 class Rows(eqx.Module):
@@ -118,12 +117,25 @@ def _run(
     width: int,
     padded: bool,
 ) -> PyTree[Array]:
-    # Callers that need randomness have demanded a key; the others never read these.
-    key = jax.random.key(0, impl=_THREEFRY) if key is None else key
-    if jax.random.key_impl(key) != _THREEFRY:  # under vmap, others draw all rows from the first key
-        key = jax.random.wrap_key_data(jax.random.bits(key, (2,), "uint32"), impl=_THREEFRY)
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, start + jnp.arange(size))
-    return compute(shared, Rows(data, keys, count, width, padded))
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(_threefry(key), start + jnp.arange(size))
+    rows = Rows(data, keys, count, width, padded)
+    if not jax.sharding.get_abstract_mesh().explicit_axes:
+        return compute(shared, rows)
+    # Rows move between lanes, which explicit shardings cannot express, so the compiler decides.
+    arrays, rest = eqx.partition((shared, rows), eqx.is_array)
+    automatic = jax.sharding.auto_axes(
+        lambda arrays: compute(*eqx.combine(arrays, rest)), out_sharding=jax.P()
+    )
+    return automatic(arrays)
+
+
+def _threefry(key: PRNGKeyArray | None) -> PRNGKeyArray:
+    """Under `vmap`, other kinds of key draw every row from the first row's."""
+    if key is None:  # callers that need randomness have demanded a key
+        return jax.random.key(0, impl=THREEFRY)
+    if jax.random.key_impl(key) == THREEFRY:
+        return key
+    return jax.random.wrap_key_data(jax.random.bits(key, (2,), "uint32"), impl=THREEFRY)
 
 
 def _in_chunks(

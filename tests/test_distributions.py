@@ -67,3 +67,9 @@ def test_empirical_samples_and_batches_are_its_rows(key):
 def test_bad_input_is_named(key, call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(key)
+
+
+def test_rbg_keys_give_the_same_rows_plainly_and_in_jit():
+    key, normal = jax.random.key(0, impl="rbg"), gx.Gaussian(2)
+    traced = jax.jit(lambda key: normal.sample(key, 600))(key)
+    np.testing.assert_allclose(normal.sample(key, 600), traced, atol=1e-6)

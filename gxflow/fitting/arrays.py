@@ -9,26 +9,26 @@ import numpy as np
 
 from .. import scaling
 from ..calls import checked_condition
-from ..checks import Shape, as_numbers, check_finite
+from ..checks import as_numbers, check_finite, device_floats
 from ..distributions import EmpiricalDistribution, ProbabilityDistribution
 from ..models.base import GenerativeModel
 from ..models.fields import Encoder, FixedMask
-from ..nn.mixer import is_channels_first
+from ..nn.mixer import is_image
 from ..objectives.method import Method, Parts
 from ..transforms import Chain, ConstantColumns, Pixels, Transform
 from .problem import Problem
 
-_SMALLEST_SIDE, _FEWEST_PIXELS = 8, 16
+_FEWEST_PIXELS = 16
 _SOURCE_SAMPLES = 4096
 
 
 def array_problem(
     x: Any,
     cond: Any,
+    source: Any,
     method: Method,
     *,
     bounds: Any,
-    source: Any,
     embedding: Callable | None,
     label_dropout: float | None,
 ) -> Problem:
@@ -44,10 +44,12 @@ def array_problem(
         data["cond"] = cond.reshape(-1).astype(np.int32)
     elif cond is not None:
         cond_shape = cond.shape[1:]
-        fit = scaling.fit_image_scale if _is_image(cond_shape) else scaling.fit_conditions
+        fit = scaling.fit_image_scale if is_image(cond_shape) else scaling.fit_conditions
         encoder = Encoder(fit(cond), embedding)
     if embedding is not None and encoder is None:
         raise ValueError("`embedding` reads real conditions: pass `cond` as floats.")
+    if label_dropout is None:
+        label_dropout = method.label_dropout if classes else 0.0
     parts = Parts(
         net=None,
         encoder=encoder,
@@ -55,11 +57,11 @@ def array_problem(
         shape=x.shape[1:],
         cond_shape=cond_shape,
         classes=classes,
-        label_dropout=(0.1 if classes else 0.0) if label_dropout is None else label_dropout,
+        label_dropout=label_dropout,
         source=source,
         transform=transform,
     )
-    return Problem(data, parts, _is_image(parts.shape))
+    return Problem(data, parts)
 
 
 def continued_problem(x: Any, cond: Any, source: Any, method: Method, model: Any) -> Problem:
@@ -72,9 +74,23 @@ def continued_problem(x: Any, cond: Any, source: Any, method: Method, model: Any
     if data["x"].shape[1:] != model.shape:
         raise ValueError(f"`x` has samples of shape {data['x'].shape[1:]}, not {model.shape}.")
     checked_condition(model, data.get("cond"))
+    _check_representable(data["x"], model.transform)
     declared = (model.shape, model.cond_shape, model.classes, model.label_dropout)
     parts = Parts(None, None, None, *declared, model.explicit_source, model.transform)
-    return Problem(data, parts, _is_image(model.shape))
+    return Problem(data, parts)
+
+
+def _check_representable(x: np.ndarray, transform: Transform) -> None:
+    extremes = np.stack([x.min(0), x.max(0)])
+    outside = ~np.isfinite(transform.forward(device_floats(extremes)))
+    if outside.any():
+        side, *column = np.argwhere(outside)[0].tolist()
+        place = ", ".join(map(str, column or [0]))
+        raise ValueError(
+            f"`x` holds {extremes[side, *column]:g} in column {place}, "
+            "which is outside the model's bounds or off its constant. Drop such rows, or train "
+            "a new model."
+        )
 
 
 def _checked_data(x: Any, cond: Any, source: Any, method: Method) -> dict[str, np.ndarray]:
@@ -125,15 +141,6 @@ def _is_pixels(array: np.ndarray) -> bool:
     return array.dtype == np.uint8 and math.prod(array.shape[1:]) >= _FEWEST_PIXELS
 
 
-def _is_image(shape: Shape) -> bool:
-    """Channels-first shapes count, so that the image net can say what is wrong with them."""
-    if len(shape) == 2:
-        # A long, thin array is more likely a series of features, each with its own scale.
-        return min(shape) >= max(_SMALLEST_SIDE, max(shape) / 3)
-    sides = shape[1:] if is_channels_first(shape) else shape[:2]
-    return len(shape) == 3 and min(shape) <= 4 and min(sides) >= _SMALLEST_SIDE
-
-
 def _fit_transform(
     x: np.ndarray, bounds: Any, source: ProbabilityDistribution | None, shared_scale: bool
 ) -> Transform:
@@ -149,8 +156,8 @@ def _fit_transform(
         if _is_pixels(x):
             raise ValueError("With a `source`, pass images as floats: images.astype('float32').")
         return scaling.fit_shared_scale(x, starts)
-    if bounds is None and (_is_pixels(x) or _is_image(x.shape[1:])):
-        by_channel = _is_image(x.shape[1:]) and not shared_scale
+    if bounds is None and (_is_pixels(x) or is_image(x.shape[1:])):
+        by_channel = is_image(x.shape[1:]) and not shared_scale
         scale = scaling.fit_image_scale(x) if by_channel else scaling.fit_shared_scale(x)
         return Chain([Pixels(), scale]) if _is_pixels(x) else scale
     return scaling.fit_columns(x, bounds=bounds, shared_scale=shared_scale)

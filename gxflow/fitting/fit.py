@@ -13,8 +13,9 @@ from jaxtyping import PRNGKeyArray
 from ..checks import as_key, check_count
 from ..distributions import ProbabilityDistribution
 from ..kernels import check_groups
+from ..objectives.custom import as_method
 from ..objectives.flow_matching import FlowMatching
-from ..objectives.method import Method, as_method
+from ..objectives.method import Method
 from ..scaling import Bounds
 from ..storage.files import PathLike
 from ..training.batches import Batches
@@ -65,21 +66,23 @@ def train(
         cond: `(n,)` integer labels from 0 to K - 1, or `(n, ...)` floats.
         key: Fixes the initial weights, the split and the batches.
         method: `FlowMatching()`, the default; `IMM()` or `MeanFlow()` for few-step sampling;
-            `MaximumLikelihood()`; or any objective of your own.
+            `MaximumLikelihood()`; or your own `objective(model, batch, key)`, which sees the model
+            and `batch["x"]` in the field's units.
         steps: The most steps to take.
         batch_size: The rows in a batch, over all devices.
         net: Your own `net(t, x, cond)`, or `net(t, x, cond, t_to)` for a flow map.
         embedding: A net that reads each standardised real condition, trained with the rest.
-        model: A trained model to train further, in place of a new one.
-        optimizer: Any optax optimiser.
+        model: A trained model of arrays to train further, in place of a new one.
+        optimizer: An optax optimiser.
         bounds: `(low, high)`, each a number, one for each column, or None for an open side.
             For a frame, a dict of such pairs by column name.
         source: A distribution or a second data set, in your units, to flow from.
-        label_dropout: The share of labels dropped so that guidance works. By default 0.1.
+        label_dropout: The share of labels dropped so that guidance works. By default 0.1,
+            or 0 with an objective of your own.
         given: A frame's columns to condition on and not model.
         drop: A frame's columns to leave out.
         accumulate: The number of parts in which each batch is worked, to save memory.
-        frozen: Picks parts of the model to leave alone, as in `lambda flow: flow.field.encoder`.
+        frozen: Picks parts of the model to leave alone, as in `lambda flow: flow.field.net.first`.
         callbacks: Run at exact steps, with the model and the history so far.
         devices: The devices that share each batch. By default, all of them.
         checkpoint_dir: A folder for checkpoints. The same call then resumes from it.
@@ -101,39 +104,20 @@ def train(
     if hasattr(x, "columns") and hasattr(x, "iloc"):
         from .frames import frame_problem
 
-        _refuse(
-            "a data frame",
-            cond=cond,
-            embedding=embedding,
-            model=model,
-            source=source,
-            label_dropout=label_dropout,
-        )
+        _refuse("a data frame", cond=cond, embedding=embedding, model=model)
+        _refuse("a data frame", source=source, label_dropout=label_dropout)
         problem = frame_problem(x, method, given=given, drop=drop, bounds=bounds)
         if progress:
             print(problem.finish(None).report, file=sys.stderr)
         if not math.prod(problem.parts.shape):
             return problem.finish(None)
     else:
-        _refuse("arrays", given=given or None, drop=drop or None)
+        _refuse("arrays", given=list(given) or None, drop=list(drop) or None)
+        design: dict = {"bounds": bounds, "embedding": embedding, "label_dropout": label_dropout}
         if model is None:
-            problem = array_problem(
-                x,
-                cond,
-                method,
-                bounds=bounds,
-                source=source,
-                embedding=embedding,
-                label_dropout=label_dropout,
-            )
+            problem = array_problem(x, cond, source, method, **design)
         else:
-            _refuse(
-                "a trained `model`",
-                net=net,
-                embedding=embedding,
-                bounds=bounds,
-                label_dropout=label_dropout,
-            )
+            _refuse("a trained `model`", net=net, **design)
             problem = continued_problem(x, cond, source, method, model)
 
     saved = saved_settings(checkpoint_dir) if checkpoint_dir is not None and not restart else {}

@@ -4,12 +4,13 @@ import dataclasses
 import math
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
-from ..nn.mixer import PatchMixer
+from ..nn.mixer import PatchMixer, is_image
 from ..nn.resnet import TimeDependentResNet
 from ..objectives.method import Method
 from .problem import Problem
@@ -31,7 +32,7 @@ class Plan:
 
 
 def choose_plan(problem: Problem, method: Method, backend: str) -> Plan:
-    choose = _for_images if problem.is_image else _for_vectors
+    choose = _for_images if is_image(problem.parts.shape) else _for_vectors
     plan = choose(problem, method, backend != "cpu")
     groups = math.ceil(plan.batch_size / method.cost**0.25 / method.group_size)
     steps = max(round(plan.steps / method.cost**0.75), 50)
@@ -76,7 +77,7 @@ def default_net(plan: Plan, problem: Problem, times: int, key: PRNGKeyArray) -> 
         "compute_dtype": plan.compute_dtype,
         "key": key,
     }
-    if problem.is_image:
+    if is_image(problem.parts.shape):
         return PatchMixer(**shared)
     return TimeDependentResNet(hidden=2 * plan.width, **shared)
 
@@ -96,7 +97,17 @@ def default_optimizer(plan: Plan, steps: int, scale: float = 1.0) -> optax.Gradi
         return jax.tree.map(label, weights)
 
     parts: dict = {
-        "muon": optax.contrib.muon(plan.muon_rate),
+        "muon": optax.contrib.muon(plan.muon_rate, muon_weight_dimension_numbers=_matrix_axes),
         "adam": optax.adam(plan.adam_rate, b2=0.99),
     }
     return optax.chain(optax.partition(parts, labels), optax.scale_by_schedule(schedule))
+
+
+def _matrix_axes(weights: PyTree) -> PyTree:
+    """Muon scales a matrix by its outputs over its inputs, and Equinox puts the outputs first."""
+
+    def axes(node: Any) -> Any:
+        order = (1, 0) if isinstance(node, eqx.nn.Linear) else (0, 1)
+        return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(*order), node)
+
+    return jax.tree.map(axes, weights, is_leaf=lambda node: isinstance(node, eqx.nn.Linear))

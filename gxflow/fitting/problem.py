@@ -1,8 +1,10 @@
 """Training data, checked and described."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -12,26 +14,25 @@ from ..checks import Shape, float_dtype
 from ..objectives.method import Parts
 
 
-class Problem(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Problem:
     """What `train` has made of the user's data.
 
     Attributes:
         data: The arrays that batches are drawn from.
         parts: The model's pieces, all but the net.
-        is_image: Whether the samples are images.
         finish: Turns the trained flow into what the user gets.
     """
 
     data: dict[str, np.ndarray]
     parts: Parts
-    is_image: bool = False
     finish: Callable[[Any], Any] = lambda model: model
 
     @property
     def rows(self) -> int:
         return len(self.data["x"])
 
-    @property
+    @functools.cached_property
     def net_cond_shape(self) -> Shape | None:
         """The shape of the real condition that reaches the net, if one does."""
         encoder, shape = self.parts.encoder, self.parts.cond_shape

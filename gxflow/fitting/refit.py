@@ -34,7 +34,7 @@ def reflow(
         options: Any other arguments of `train`, such as `steps`.
     """
     pair_key, train_key = jax.random.split(as_key(key))
-    x0, x1, cond = _pairs(flow, pair_key, n, cond)
+    x0, x1, cond = own_pairs(flow, pair_key, n, cond)
     method = FlowMatching(path=ConditionalOptimalTransport(), coupling=Paired())
     return train(x1, cond, key=train_key, method=method, model=flow, source=x0, **options)
 
@@ -49,13 +49,13 @@ def distill(
 ) -> FlowMap:
     """A flow map that follows a trained flow in a few steps. The arguments are as for `reflow`."""
     pair_key, train_key = jax.random.split(as_key(key))
-    x0, x1, cond = _pairs(flow, pair_key, n, cond)
+    x0, x1, cond = own_pairs(flow, pair_key, n, cond)
     method = Distillation(flow)
     source = x0 if method.needs_pairs else None
     return train(x1, cond, key=train_key, method=method, source=source, **options)
 
 
-def _pairs(flow: ContinuousNormalizingFlow, key: PRNGKeyArray, n: int, cond: Any) -> tuple:
+def own_pairs(flow: ContinuousNormalizingFlow, key: PRNGKeyArray, n: int, cond: Any) -> tuple:
     if not isinstance(flow, ContinuousNormalizingFlow):
         raise TypeError(f"Pass a ContinuousNormalizingFlow, not a {type(flow).__name__}.")
     if cond is not None:

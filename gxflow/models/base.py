@@ -100,3 +100,8 @@ def checked_guidance(model: GenerativeModel, guidance: ArrayLike | None) -> Any:
         "Guidance needs a model trained on labels with some of them dropped. "
         "Train with labels and `label_dropout` above 0, or leave out `guidance`."
     )
+
+
+def check_dequantizing_key(model: GenerativeModel, key: PRNGKeyArray | None) -> None:
+    if key is None and model.transform.dequantizes:
+        raise ValueError("This model adds noise to pixels and whole numbers: pass `key=`.")

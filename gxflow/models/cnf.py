@@ -16,10 +16,11 @@ from ..paths import Path
 from ..storage import register
 from ..transforms import Transform
 from . import sde, solves
-from .base import GenerativeModel, checked_guidance, replaced
+from .base import GenerativeModel, check_dequantizing_key, checked_guidance, replaced
+from .cash_karp import CashKarp
 from .divergence import Divergence, ExactDivergence
 from .fields import Field
-from .ode import CashKarp, Integrator, Solution
+from .ode import Integrator, Solution
 
 
 @register
@@ -133,8 +134,7 @@ class ContinuousNormalizingFlow(GenerativeModel):
 
         A model that dequantises pixels or estimates the divergence needs a `key`.
         """
-        if key is None and self.transform.dequantizes:
-            raise ValueError("This model adds noise to whole-number pixels: pass `key=`.")
+        check_dequantizing_key(self, key)
         return _run(self, solves.log_prob, x=x, key=key, cond=cond, guidance=guidance, density=True)
 
     def log_prob_one(self, x: Array, cond: Array | None) -> Float[Array, ""]:

@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import equinox as eqx
 import jax
@@ -69,10 +69,9 @@ class ExactDivergence(Divergence):
         self, field: Field, t: Array, x: Array, code: Code, drawn: Array | None
     ) -> tuple[Array, Float[Array, ""]]:
         active = code.masked(jnp.ones_like(x), 0).ravel()
-        # Not a subclass, which might compute something other than its sandwich.
-        if type(field) is TimeDependentResNet:
+        if _is_resnet(field):
             return _sandwich_trace(field.sandwich(t, x, code.value), x, active)
-        if not (type(field) is NetField and type(field.net) is TimeDependentResNet):
+        if not (isinstance(field, NetField) and type(field) is NetField and _is_resnet(field.net)):
             return super().of_field(field, t, x, code, drawn)
         inputs = field.inputs(t, x, code, t)
         output, trace = _sandwich_trace(field.net.sandwich(*inputs), inputs[1], active)
@@ -120,6 +119,11 @@ def _project(
     return value, *_over_tangents(project, items)
 
 
+def _is_resnet(net: Any) -> TypeGuard[TimeDependentResNet]:
+    """A subclass does not count: it might compute something other than its sandwich."""
+    return type(net) is TimeDependentResNet
+
+
 def _sandwich_trace(net: Sandwich, x: Array, active: Array) -> tuple[Array, Float[Array, ""]]:
     """The net's output, and the trace of its Jacobian over the `active` numbers.
 
@@ -132,7 +136,7 @@ def _sandwich_trace(net: Sandwich, x: Array, active: Array) -> tuple[Array, Floa
     inner, push = jax.linearize(net.core, h)
     output, pull_out = jax.vjp(net.leave, inner)
 
-    def diagonal(index: Array) -> Array:
+    def diagonal(index: Array) -> Any:
         if flat.size <= h.size:
             unit = jax.nn.one_hot(index, flat.size, dtype=flat.dtype)
             tangent, cotangent, weight = push_in(unit), unit, active[index]

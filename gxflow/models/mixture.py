@@ -46,13 +46,13 @@ class MixtureField(Frozen):
             return GaussianMixture(components, reg_covar=_RIDGE, random_state=seed).fit(rows)
 
         with warnings.catch_warnings(action="ignore"):  # an unconverged fit is still a fair start
-            scores: list[float] = []
-            while len(scores) < min(
-                _MOST_COMPONENTS, np.argmin([*scores, np.inf]) + 3, len(z) // 20
-            ):
-                scores.append(fitted(len(scores) + 1, 0, z).bic(z))
+            tried, scores = [], []
+            largest = min(_MOST_COMPONENTS, len(z) // 20)
+            while len(tried) < min(largest, np.argmin([*scores, np.inf]) + 3):
+                tried.append(fitted(len(tried) + 1, 0, z))
+                scores.append(tried[-1].bic(z))
             best, rng = int(np.argmin(scores)) + 1, np.random.default_rng(0)
-            fits: list = [fitted(best, 0, z)]
+            fits: list = [tried[best - 1]]
             if best > 1:
                 subsets = (rng.permutation(z)[: round(0.85 * len(z))] for _ in range(_REFITS))
                 fits += [fitted(best + i % 2, i, rows) for i, rows in enumerate(subsets)]

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
@@ -38,40 +37,6 @@ class Solution(eqx.Module):
 
 
 @register
-class CashKarp(diffrax.AbstractERK):
-    """The 5(4) Runge-Kutta pair of Cash and Karp (1990).
-
-    It takes six evaluations a step with nothing carried over from the step before, where
-    Dopri5 and Tsit5 would take seven once a lane can change rows.
-    """
-
-    tableau: ClassVar = diffrax.ButcherTableau(
-        c=np.array([1 / 5, 3 / 10, 3 / 5, 1, 7 / 8]),
-        a_lower=(
-            np.array([1 / 5]),
-            np.array([3 / 40, 9 / 40]),
-            np.array([3 / 10, -9 / 10, 6 / 5]),
-            np.array([-11 / 54, 5 / 2, -70 / 27, 35 / 27]),
-            np.array([1631 / 55296, 175 / 512, 575 / 13824, 44275 / 110592, 253 / 4096]),
-        ),
-        b_sol=np.array([37 / 378, 0, 250 / 621, 125 / 594, 0, 512 / 1771]),
-        b_error=np.array([37 / 378, 0, 250 / 621, 125 / 594, 0, 512 / 1771])
-        - np.array([2825 / 27648, 0, 18575 / 48384, 13525 / 55296, 277 / 14336, 1 / 4]),
-    )
-
-    @staticmethod
-    def interpolation_cls(*, t0: Any, t1: Any, y0: Any, y1: Any, k: Any) -> Any:
-        # The fifth stage is the one at the end of the step.
-        k0, k1 = (jax.tree.map(lambda stages, i=i: stages[i], k) for i in (0, 4))
-        return diffrax.ThirdOrderHermitePolynomialInterpolation(
-            t0=t0, t1=t1, y0=y0, y1=y1, k0=k0, k1=k1
-        )
-
-    def order(self, terms: Any) -> int:
-        return 5
-
-
-@register
 class Integrator(eqx.Module):
     """A diffrax solver and adjoint, with fixed `steps` or, if that is None, adaptive ones."""
 
@@ -96,6 +61,15 @@ class Integrator(eqx.Module):
     @property
     def uses_lanes(self) -> bool:
         return self.steps is None and isinstance(self.solver, diffrax.AbstractERK)
+
+    def adjoint_for(self, *, plain: bool) -> diffrax.AbstractAdjoint:
+        """The chosen adjoint. Solving backwards works only for a `plain` ODE's end point."""
+        if not isinstance(self.adjoint, diffrax.BacksolveAdjoint):
+            return self.adjoint
+        if not plain:
+            return diffrax.RecursiveCheckpointAdjoint()
+        # It would inherit `throw=False`, and nothing reads its result: the gradient would be wrong.
+        return diffrax.BacksolveAdjoint(**{"throw": True} | self.adjoint.kwargs)
 
     def solve(
         self,
@@ -195,7 +169,7 @@ class Integrator(eqx.Module):
                 stepsize_controller=(
                     self.controller(size, y0.dtype) if adaptive else diffrax.ConstantStepSize()
                 ),
-                adjoint=self.adjoint,
+                adjoint=self.adjoint_for(plain=at is None),
                 max_steps=self.steps or self.max_steps,
                 throw=False,
             )
@@ -243,4 +217,14 @@ def _solve_quickly(problem: tuple, *, integrator: Integrator, size: int) -> tupl
 @_solve_quickly.def_jvp
 def _differentiate(primals: tuple, tangents: tuple, *, integrator: Integrator, size: int) -> tuple:
     """Derivatives come from `diffeqsolve` and the chosen adjoint, which take the same steps."""
-    return eqx.filter_jvp(lambda p: integrator.with_diffrax(*p, size=size), primals, tangents)
+    found = _solve_quickly(*primals, integrator=integrator, size=size)
+    # A failed row's NaN stages would reach the weights' gradient, so it stands still instead.
+    good = found[1] == Status.OK
+
+    def solve(problem: tuple) -> tuple:
+        term, y0, (valid, args), rows = problem
+        y0 = jnp.where(good[:, None], y0, 0)
+        y, status, _ = integrator.with_diffrax(term, y0, (valid & good, args), rows, size)
+        return y, jnp.where(good, status, found[1]), found[2]
+
+    return eqx.filter_jvp(solve, primals, tangents)

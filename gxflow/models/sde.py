@@ -24,6 +24,7 @@ def solve_sde(
     noise: Float[Array, ""],
     steps: int,
     key: PRNGKeyArray,
+    adjoint: diffrax.AbstractAdjoint,
 ) -> Array:
     """Solve `dx = (v + g^2 score / 2) dt + g dW` from 0 to 1 with Heun's method.
 
@@ -48,7 +49,15 @@ def solve_sde(
 
     terms = diffrax.MultiTerm(diffrax.ODETerm(drift), _StepNoise(spread, key, x0.shape, x0.dtype))
     solution: Any = diffrax.diffeqsolve(
-        terms, diffrax.Heun(), 0.0, float(steps), 1.0, x0, max_steps=steps, throw=False
+        terms,
+        diffrax.Heun(),
+        0.0,
+        float(steps),
+        1.0,
+        x0,
+        adjoint=adjoint,
+        max_steps=steps,
+        throw=False,
     )
     return solution.ys[0]
 

@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from ..calls import nan_rows
 from ..rows import Rows, fold_each
 from . import fields, sde, walks
+from .base import GenerativeModel
 from .fields import Code
 from .ode import Solution
 
@@ -49,7 +50,7 @@ def states_and_densities(shared: Shared, rows: Rows) -> tuple[tuple[Array, Array
     solution = _carry(flow, _motion_with_density(flow, guidance), starts, rows, 0.0, 1.0, ts)
 
     def report(start: Array, z: Array, integrals: Array, cond: Any) -> tuple[Array, Array]:
-        log_p = _start_log_prob(flow, start) - integrals[0] - _log_slope(flow, z, cond)
+        log_p = start_log_prob(flow, start) - integrals[0] - _log_slope(flow, z, cond)
         return flow.transform.inverse(z), log_p
 
     for_row = report if ts is None else jax.vmap(report, (None, 0, 0, None))
@@ -73,11 +74,11 @@ def solve(shared: Shared, rows: Rows) -> tuple[Solution, None]:
 def sample_sde(shared: Shared, rows: Rows) -> tuple[Array, Array]:
     flow, (guidance, (noise, steps)) = shared
     path: Any = flow.path
-    rates = _motion(flow, guidance).rates
+    rates, adjoint = _motion(flow, guidance).rates, flow.integrator.adjoint_for(plain=False)
 
     def walk(start: Array, code: Code, key: PRNGKeyArray) -> Array:
         return sde.solve_sde(
-            lambda t, x: rates(t, x, code, None)[0], path, start, noise, steps, key
+            lambda t, x: rates(t, x, code, None)[0], path, start, noise, steps, key, adjoint
         )
 
     return walks.in_fixed_steps(flow, rows, walk, fold_each(rows.keys, 3))
@@ -85,17 +86,27 @@ def sample_sde(shared: Shared, rows: Rows) -> tuple[Array, Array]:
 
 def score(flow: "Flow", motion: Motion, rows: Rows) -> tuple[Float[Array, " n"], Solution]:
     """The rows' log-densities, under a motion whose first integral is of the divergence."""
-    x, cond = rows.data
-    z = jax.vmap(flow.transform.forward)(x, fold_each(rows.keys, 2))
+    z = in_field_units(flow, rows)
     solution = _carry(flow, motion, z, rows, 1.0, 0.0)
+    return data_log_prob(flow, rows, z, solution.x, solution.integrals[:, 0]), solution
 
-    def finish(x: Array, z: Array, start: Array, change: Array, cond: Any, valid: Array) -> Array:
-        log_p = _start_log_prob(flow, start) + change - _log_slope(flow, z, cond)
-        outside = valid & jnp.isfinite(x).all() & jnp.isinf(z).any()
-        return jnp.where(outside, -jnp.inf, log_p)
 
-    ends = solution.x, solution.integrals[:, 0]
-    return jax.vmap(finish)(x, z, *ends, cond, walks.usable(flow, rows)[1]), solution
+def in_field_units(flow: "Flow", rows: Rows) -> Array:
+    return jax.vmap(flow.transform.forward)(rows.data[0], fold_each(rows.keys, 2))
+
+
+def data_log_prob(
+    flow: "Flow", rows: Rows, z: Array, starts: Array, changes: Float[Array, " n"]
+) -> Float[Array, " n"]:
+    """From each row's source point, and its divergence integrated back to there."""
+
+    def finish(x: Array, cond: Any, valid: Array, z: Array, start: Array, change: Array) -> Array:
+        log_p = start_log_prob(flow, start) + change - _log_slope(flow, z, cond)
+        log_p = jnp.where(jnp.isinf(z).any(), -jnp.inf, log_p)  # outside the transform's range
+        return jnp.where(valid & jnp.isfinite(x).all(), log_p, jnp.nan)
+
+    x, cond = rows.data
+    return jax.vmap(finish)(x, cond, walks.usable(flow, rows)[1], z, starts, changes)
 
 
 def _motion(flow: "Flow", guidance: Array | None) -> Motion:
@@ -144,7 +155,7 @@ def _carry(
     )
 
 
-def _start_log_prob(flow: "Flow", z: Array) -> Float[Array, ""]:
+def start_log_prob(flow: GenerativeModel, z: Array) -> Float[Array, ""]:
     units = flow.source_transform
     return flow.source.log_prob_one(units.inverse(z), None) + units.log_slope(z).sum()
 

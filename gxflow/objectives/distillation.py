@@ -8,7 +8,7 @@ from ..models.cnf import ContinuousNormalizingFlow
 from ..models.fields import EulerParameterization
 from ..models.flow_map import FlowMap
 from .draws import draw_ends, jump_times
-from .mean_flow import mean_flow_errors
+from .mean_flow import adaptive_loss, mean_flow_errors
 from .method import Batch, Loss, Method, Parts
 
 
@@ -34,9 +34,7 @@ class Distillation(Method):
         velocity: Array = jax.lax.stop_gradient(jax.vmap(self.teacher.field)(t, xt, ends.cond))
         errors = mean_flow_errors(model, t, xt, ends.cond, t_to, velocity)
         # The target has no noise, so a robust loss cannot bias it.
-        return (errors / jax.lax.stop_gradient(errors + 0.01) ** 0.5).mean(), {
-            "error": errors.mean()
-        }
+        return adaptive_loss(errors, power=0.5)
 
     def build(self, parts: Parts) -> FlowMap:
         teacher = self.teacher

@@ -1,7 +1,6 @@
 """The random draws that the objectives share."""
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +12,7 @@ from ..calls import checked_condition
 from ..checks import leading_axes
 from ..models.base import GenerativeModel
 from ..models.flow_map import FlowMap
+from ..nn.mixer import is_image
 from ..paths import Path
 from .method import Batch
 
@@ -93,17 +93,13 @@ def jump_times(
     t = stratified(from_key, n)
     t_to = t + (1 - t) * jax.random.uniform(to_key, (n,))
     middle = jax.nn.sigmoid(_CENTRAL_MEAN + _CENTRAL_SPREAD * jax.random.normal(middle_key, (2, n)))
-    central = _CENTRAL_SHARE * is_picture(model) if central is None else central
+    central = _CENTRAL_SHARE * is_image(model.shape) if central is None else central
     is_central, is_still = jax.random.uniform(share_key, (2, n)) < jnp.array(
         [[central], [instantaneous]]
     )
     t, t_to = jnp.where(is_central, middle.min(0), t), jnp.where(is_central, middle.max(0), t_to)
     t, t_to = (model.start + (1 - model.start) * v for v in (t, t_to))
     return t, jnp.where(is_still, t, t_to)
-
-
-def is_picture(model: GenerativeModel) -> bool:
-    return len(model.shape) > 1 and math.prod(model.shape) >= 64
 
 
 def can_pool(model: GenerativeModel, batch: Batch, path: Path) -> bool:

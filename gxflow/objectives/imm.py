@@ -11,8 +11,9 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 from ..kernels import Kernel, LaplaceKernel, LogKernel, RBFKernel, check_groups, group_mmd
 from ..models.fields import EulerParameterization, Parameterization
 from ..models.flow_map import FlowMap
+from ..nn.mixer import is_image
 from ..paths import Path
-from .draws import Ends, can_pool, draw_ends, is_picture, jump_times, pooled
+from .draws import Ends, can_pool, draw_ends, jump_times, pooled
 from .method import Batch, FlowMapMethod, Loss
 
 _PAPER_START = 0.006
@@ -176,7 +177,9 @@ class IMM(FlowMapMethod):
 
         moves = later > t
         out = jnp.abs(field.parameterization.coefficients(path, t, t_to)[1])
-        matching = self.matching or (RobustMatching() if is_picture(model) else SmoothMatching())
+        matching = self.matching or (
+            RobustMatching() if is_image(model.shape) else SmoothMatching()
+        )
         gap, out = (jnp.where(moves, jnp.maximum(v, 1e-7), 1) for v in (later - t, out))
         length, weight = matching.scales(path, t, gap, out, size)
         a, b = (v.reshape(len(t), -1, size) / length[:, None, None] for v in (landed, target))

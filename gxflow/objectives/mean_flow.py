@@ -6,8 +6,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..models.fields import EulerParameterization, Parameterization
 from ..models.flow_map import FlowMap
+from ..nn.mixer import is_image
 from ..paths import Path
-from .draws import can_pool, draw_ends, is_picture, jump_times, mean_square, pooled
+from .draws import can_pool, draw_ends, jump_times, mean_square, pooled
 from .method import Batch, FlowMapMethod, Loss
 
 
@@ -31,6 +32,12 @@ def mean_flow_errors(
         return output - jax.lax.stop_gradient(output + code.masked(drift, 0))
 
     return mean_square(jax.vmap(residual)(t, xt, cond, t_to, velocity))
+
+
+def adaptive_loss(errors: Float[Array, " n"], power: float) -> Loss:
+    """The mean of squared `errors`, each weighted down by its own size to this `power`."""
+    weighted = errors / jax.lax.stop_gradient(errors + 0.01) ** power
+    return weighted.mean(), {"error": errors.mean()}
 
 
 class MeanFlow(FlowMapMethod):
@@ -77,6 +84,6 @@ class MeanFlow(FlowMapMethod):
         if self.pool and can_pool(model, batch, path):
             ends = pooled(path, t, ends)
         errors = mean_flow_errors(model, t, xt, ends.cond, t_to, path.velocity(t, ends.x0, ends.x1))
-        power = float(is_picture(model)) if self.power is None else self.power
-        loss = jnp.mean(errors / jax.lax.stop_gradient(errors + 0.01) ** power)
-        return loss, {"error": errors.mean()}
+        return adaptive_loss(
+            errors, float(is_image(model.shape)) if self.power is None else self.power
+        )

@@ -71,6 +71,8 @@ class Method(eqx.Module):
     needs_pairs = False
     #: What the batch size must be a multiple of.
     group_size = 1
+    #: The share of labels that it drops by default, so that the model can be guided.
+    label_dropout = 0.1
 
     @abc.abstractmethod
     def __call__(self, model: Any, batch: Batch, key: PRNGKeyArray) -> Loss:
@@ -102,19 +104,3 @@ class FlowMapMethod(Method):
             raise TypeError(f"{name} trains a FlowMap, not a {type(model).__name__}.")
         if self.path is not None and self.path != model.path:
             raise ValueError(f"{name} has another path than the model. Give the path to one only.")
-
-
-class _Custom(Method):
-    """A plain function as a method: it trains a continuous normalizing flow."""
-
-    objective: Callable[[Any, Batch, PRNGKeyArray], Any]
-
-    def __call__(self, model: Any, batch: Batch, key: PRNGKeyArray) -> Loss:
-        output = self.objective(model, batch, key)
-        return output if isinstance(output, tuple) else (output, {})
-
-
-def as_method(objective: Any) -> Method:
-    if isinstance(objective, type) or not callable(objective):
-        raise TypeError(f"`method` must be an object such as gx.IMM(), not {objective!r}.")
-    return objective if isinstance(objective, Method) else _Custom(objective)

@@ -26,6 +26,11 @@ class Devices:
         devices = jax.devices() if devices is None else devices
         if len(devices) == 0:
             raise ValueError("`devices` is empty. Pass some of jax.devices(), or leave it out.")
+        if jax.device_count() > 1 and not jax.sharding.get_abstract_mesh().empty:
+            raise ValueError(
+                "This call makes its own mesh. Make it outside `jax.set_mesh`, and choose its "
+                "devices with `devices=`."
+            )
         self.mesh = Mesh(np.array(devices), (AXIS,))
         self.alone = jax.device_count() == 1
         self.hosts = len({device.process_index for device in devices})

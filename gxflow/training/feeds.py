@@ -54,7 +54,9 @@ class Feed(abc.ABC):
         return jax.tree.map(lambda stack: stack[state.step - first], data)
 
 
-def feed_for(data: Batches | Iterable[PyTree]) -> Feed:
+def feed_for(data: Batches | Iterable[PyTree] | None) -> Feed:
+    if data is None:
+        return _StreamFeed(itertools.repeat(None))
     if isinstance(data, Batches):
         return _DeviceFeed(data) if data.on_device else _HostFeed(data)
     if isinstance(data, dict | np.ndarray | jax.Array) or not isinstance(data, Iterable):

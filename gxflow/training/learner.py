@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, UInt32
 
-from ..checks import as_key, check_count
+from ..checks import THREEFRY, as_key, check_count
 from ..frozen import trainable
 
 Metrics = dict[str, Float[Array, ""]]
@@ -46,7 +46,7 @@ class TrainState(eqx.Module):
 
 def step_keys(seed: UInt32[Array, "2"], step: Int[Array, ""]) -> PRNGKeyArray:
     """Two keys for a step: one to choose its batch and one for its objective."""
-    key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+    key = jax.random.wrap_key_data(seed, impl=THREEFRY)
     return jax.random.split(jax.random.fold_in(key, step))
 
 
@@ -56,7 +56,7 @@ class Learner:
 
     Attributes:
         objective: `objective(model, batch, key) -> (loss, {"name": scalar})`.
-        optimizer: Any optax optimiser.
+        optimizer: An optax optimiser.
         average: The decay of an exponential average of the weights, such as 0.999.
         accumulate: The number of parts in which each batch is worked, to save memory.
             Each part gets its own key.
@@ -106,9 +106,21 @@ class Learner:
         mask = self.trained(state.model)
         weights, rest = eqx.partition(state.model, mask)
         key = step_keys(state.seed, state.step)[1]
-        gradient, metrics = self._gradient(weights, rest, batch, key)
+
+        def loss(weights: PyTree, batch: PyTree, key: PRNGKeyArray) -> tuple[Array, Metrics]:
+            metrics = _as_metrics(self.objective(eqx.combine(weights, rest), batch, key))
+            return metrics["loss"], metrics
+
+        gradient, metrics = self._gradient(loss, weights, batch, key)
+        # For complex weights, JAX's gradient is the conjugate of the direction of ascent.
+        gradient = jax.tree.map(jnp.conj, gradient)
         updates, optimizer = optax.with_extra_args_support(self.optimizer).update(
-            gradient, state.optimizer, weights, value=metrics["loss"]
+            gradient,
+            state.optimizer,
+            weights,
+            value=metrics["loss"],
+            grad=gradient,
+            value_fn=lambda weights: loss(weights, batch, key)[0],  # for line searches
         )
         # Squares, because a gradient whose square overflows would ruin Adam's second moment.
         size = _sum_of_squares((gradient, updates))
@@ -139,12 +151,8 @@ class Learner:
         return state, metrics
 
     def _gradient(
-        self, weights: PyTree, rest: PyTree, batch: PyTree, key: PRNGKeyArray
+        self, loss: Callable, weights: PyTree, batch: PyTree, key: PRNGKeyArray
     ) -> tuple[PyTree, Metrics]:
-        def loss(weights: PyTree, batch: PyTree, key: PRNGKeyArray) -> tuple[Array, Metrics]:
-            metrics = _as_metrics(self.objective(eqx.combine(weights, rest), batch, key))
-            return metrics["loss"], metrics
-
         gradient = jax.grad(loss, has_aux=True)
         if self.accumulate == 1:
             return gradient(weights, batch, key)

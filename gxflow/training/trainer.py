@@ -77,7 +77,7 @@ class Trainer:
         self,
         model: PyTree,
         objective: Objective,
-        data: Batches | Iterable[PyTree],
+        data: Batches | Iterable[PyTree] | None,
         optimizer: optax.GradientTransformation,
         *,
         steps: int,
@@ -94,8 +94,9 @@ class Trainer:
         Args:
             model: Any pytree. Its floating-point arrays are trained.
             objective: `objective(model, batch, key) -> (loss, {"name": scalar})`.
-            data: `Batches`, an iterator of batches, or an iterable to go through repeatedly.
-            optimizer: Any optax optimiser.
+            data: `Batches`, an iterator of batches, an iterable to go through repeatedly, or
+                None for an objective that needs no data.
+            optimizer: An optax optimiser.
             steps: The total, counting those of a resumed run.
             key: Fixes the batches and the objective's keys.
             average: The decay of an exponential average of the weights, such as 0.999.

@@ -7,6 +7,7 @@ import pytest
 from scipy import stats
 
 import gxflow as gx
+from gxflow.fitting.plan import Plan, default_optimizer
 
 NORMAL = np.random.default_rng(0).normal(size=(4000, 2))
 
@@ -184,3 +185,35 @@ BAD[7, 1] = np.inf
 def test_bad_input_is_refused_before_training(data, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         train(*data, **options)
+
+
+def plain_matching(flow, batch, key):
+    noise_key, time_key = jax.random.split(key)
+    x1 = batch["x"]
+    x0, t = flow.source.sample(noise_key, len(x1)), jax.random.uniform(time_key, (len(x1), 1))
+    velocity = jax.vmap(flow.field, (0, 0, None))(t[:, 0], t * x1 + (1 - t) * x0, None)
+    return jnp.mean((velocity - (x1 - x0)) ** 2)
+
+
+@pytest.mark.parametrize("source", [None, gx.Gaussian(1, 900.0, 30.0)])
+def test_a_loss_written_for_a_flow_built_by_hand_works_in_any_units(source, key):
+    x = 1000 + 50 * np.sign(NORMAL[:, :1]) + 10 * NORMAL[:, 1:]
+    flow = train(x, method=plain_matching, source=source, steps=400)
+    truth = np.log(stats.norm.pdf(x[:500], [950, 1050], 10).mean(1))
+    assert np.mean(truth - flow.log_prob(x[:500])) == pytest.approx(0, abs=0.05)
+
+
+def test_fine_tuning_refuses_rows_outside_the_models_bounds(key):
+    flow = gx.ContinuousNormalizingFlow(
+        gx.TimeDependentResNet(2, key=key), 2, transform=gx.Bounded(0.0, 1.0)
+    )
+    with pytest.raises(ValueError, match=r"1\.5 in column 1.*outside the model's bounds"):
+        train(np.array([[0.5, 0.5], [0.2, 1.5]]), model=flow)
+
+
+def test_muon_treats_both_layouts_of_a_matrix_alike(key):
+    theirs = eqx.nn.Linear(32, 128, use_bias=False, key=key)
+    layers = {"ours": theirs.weight.T, "theirs": theirs}
+    optimizer = default_optimizer(Plan(100, 1, 1, 1, 0.01, 0.01), 100)
+    updates, _ = optimizer.update(layers, optimizer.init(layers), layers)
+    np.testing.assert_allclose(updates["theirs"].weight.T, updates["ours"], atol=1e-6)

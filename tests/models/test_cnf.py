@@ -245,3 +245,46 @@ def test_bad_settings_are_named(key):
         Flow(lambda t, x, cond: x[:1], 2).sample(key)
     with pytest.raises(ValueError, match="cannot change the shape"):
         Flow(still, 2, source=gx.Gaussian(3))
+
+
+def test_a_failed_row_leaves_the_other_rows_gradient_alone():
+    def first_row(a):
+        flow = Flow(lambda t, x, cond: a * jnp.sqrt(x), 1)
+        return flow.from_source(jnp.array([[1.0], [-1.0]]))[0, 0]
+
+    # x(1) = (1 + a / 2)^2
+    assert jax.jit(jax.grad(first_row))(1.0) == pytest.approx(1.5, abs=1e-3)
+
+
+def test_a_backward_solve_that_runs_out_of_steps_is_an_error():
+    def end(a):
+        flow = Flow(
+            lambda t, x, cond: x + (a - 1) * (1 + 10 * jnp.sin(200 * t)),
+            1,
+            adjoint=diffrax.BacksolveAdjoint(),
+            max_steps=16,
+        )
+        return flow.from_source(jnp.ones(1))[0]
+
+    with pytest.raises(RuntimeError, match="maximum number of solver steps"):
+        jax.grad(end)(1.0)
+
+
+def test_sde_samples_follow_the_flows_adjoint(key):
+    def mean(shift):
+        flow = Flow(
+            lambda t, x, cond: shift + 0 * x,
+            1,
+            path=gx.ConditionalOptimalTransport(),
+            adjoint=diffrax.ForwardMode(),
+        )
+        return flow.sample_sde(key, noise=0.0)[0]
+
+    assert jax.jacfwd(mean)(1.0) == pytest.approx(1, abs=1e-4)
+
+
+def test_sampling_under_a_mesh_with_explicit_axes(key):
+    flow = Flow(swirl, 2)
+    expected = flow.sample(key, 4)
+    with jax.set_mesh(jax.make_mesh((1,), ("rows",), (jax.sharding.AxisType.Explicit,))):
+        np.testing.assert_allclose(flow.sample(key, 4), expected, atol=1e-4)

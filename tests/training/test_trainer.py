@@ -324,3 +324,21 @@ def test_an_iterator_that_ends_or_raises_loses_no_step(tmp_path):
 def test_bad_input_is_named(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         train(**change)
+
+
+def test_complex_weights_descend_with_no_data():
+    result = train(
+        model=jnp.array([1 + 1j]),
+        objective=lambda w, batch, key: jnp.sum(jnp.abs(w) ** 2),
+        data=None,
+        optimizer=optax.sgd(0.1),
+    )
+    np.testing.assert_allclose(result.model, [(1 + 1j) * 0.8**10], rtol=1e-5)
+
+
+def test_a_line_search_gets_the_loss():
+    def bowl(w, batch, key):
+        return jnp.sum(jnp.array([1, 100]) * (w - 3) ** 2)
+
+    result = train(objective=bowl, data=None, optimizer=optax.lbfgs())
+    np.testing.assert_allclose(result.model, 3, atol=1e-3)

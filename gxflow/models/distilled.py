@@ -1,0 +1,67 @@
+"""A flow's log-density in one pass through a net."""
+
+import math
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from ..calls import call, nan_rows
+from ..nn.resnet import TimeDependentResNet
+from ..rows import Rows
+from ..storage import register
+from . import fields, solves, walks
+from .base import check_dequantizing_key
+from .cnf import ContinuousNormalizingFlow
+
+
+@register
+class DistilledDensity(eqx.Module):
+    """An approximation to `flow.log_prob`, made by `distill_density`.
+
+    Its errors are measured on the flow's own samples. Far from those it can be wrong by many
+    nats, so score outliers with the flow.
+
+    Attributes:
+        flow: The flow that it copies, which also gives the samples.
+        net: Predicts a point's source and the divergence integrated back to there.
+        mean_error: The mean gap from `flow.log_prob` in nats, on samples held out of training.
+        largest_error: The largest such gap.
+    """
+
+    flow: ContinuousNormalizingFlow
+    net: TimeDependentResNet
+    mean_error: float = eqx.field(default=math.inf, static=True)
+    largest_error: float = eqx.field(default=math.inf, static=True)
+
+    def __hash__(self) -> int:
+        # `jax.jit(density.log_prob)` hashes the model, and its arrays have no hash.
+        return id(self)
+
+    def log_prob(
+        self, x: ArrayLike, *, cond: ArrayLike | None = None, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "..."]:
+        """The approximate log-density, with the arguments of the flow's own."""
+        check_dequantizing_key(self.flow, key)
+        return call(self.flow, _log_prob, x=x, cond=cond, key=key, options=self.net)
+
+
+def jump_back(
+    flow: ContinuousNormalizingFlow, net: TimeDependentResNet, z: Array, cond: Array | None
+) -> tuple[Array, Float[Array, ""]]:
+    """One point's source and change of log-density. The net's last number carries the change."""
+    code = fields.encode(flow.field, cond)
+    output = net(1.0, jnp.append(z, 0.0), code.value)
+    return z + code.masked(output[:-1].reshape(z.shape), 0), output[-1]
+
+
+def _log_prob(
+    shared: tuple[ContinuousNormalizingFlow, TimeDependentResNet], rows: Rows
+) -> tuple[Array, Array]:
+    flow, net = shared
+    z = solves.in_field_units(flow, rows)
+    # An infinite input would spoil the gradient of the other rows.
+    finite = jnp.where(jnp.isfinite(z), z, 0)
+    ends = rows.map(lambda *row: jump_back(flow, net, *row), finite, walks.usable(flow, rows)[0])
+    log_p = solves.data_log_prob(flow, rows, z, *ends)
+    return log_p, nan_rows(log_p)

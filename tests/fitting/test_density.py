@@ -1,0 +1,29 @@
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+import gxflow as gx
+
+
+def test_a_distilled_density_is_as_close_as_it_says(key, tmp_path):
+    @gx.register
+    def stretch(t, x, cond):
+        return (0.5 * cond - 0.3) * x
+
+    flow = gx.ContinuousNormalizingFlow(stretch, 2, classes=2, transform=gx.Bounded(0.0, np.inf))
+    fast = gx.distill_density(
+        flow, key=key, cond=[0, 1], n=4000, steps=400, width=16, progress=False
+    )
+    gx.save(tmp_path / "fast.safetensors", fast)
+    fast = gx.load(tmp_path / "fast.safetensors")
+
+    labels = np.arange(2000) % 2
+    truth = stats.lognorm(np.exp(0.5 * labels - 0.3)[:, None])
+    x = truth.rvs((2000, 2), random_state=0)
+    errors = np.abs(jax.jit(fast.log_prob)(x, cond=labels) - truth.logpdf(x).sum(1))
+    assert errors.mean() == pytest.approx(fast.mean_error, rel=0.25)
+    assert fast.mean_error < min(0.03, fast.largest_error)
+    with pytest.warns(RuntimeWarning, match="1 of 2 rows"):
+        bad = fast.log_prob([[-1, 1], [np.nan, 1]], cond=0)
+    np.testing.assert_array_equal(bad, [-np.inf, np.nan])
