@@ -37,7 +37,8 @@ docs: $(VENV)/.has-dev
 	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.has-bench
-	$(BIN)/python -m benchmarks $(PARTS) $(if $(DATA),--data $(DATA)) $(if $(JUDGE),--judge $(JUDGE))
+	$(BIN)/python -m benchmarks $(PARTS) $(if $(DATA),--data $(DATA)) $(if $(JUDGE),--judge $(JUDGE)) \
+		$(if $(SEEDS),--seeds $(SEEDS))
 
 $(VENV)/.has-%: pyproject.toml
 	@test -n "$(PYTHON)" || { echo "gxflow needs Python 3.11 or later: set PYTHON."; exit 1; }

@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 QUICK = ["swiss_roll", "likelihood", "calls", "trainer", "few_step", "agreement", "transport"]
@@ -27,6 +28,7 @@ def main():
     parser.add_argument("parts", nargs="*", help=", ".join(QUICK + NEED_DATA + BY_NAME))
     parser.add_argument("--data", type=Path, help="a folder laid out as in docs/performance.md")
     parser.add_argument("--judge", type=Path, help="for MNIST: a script with `score` and `embed`")
+    parser.add_argument("--seeds", type=int, default=1, help="for transport: runs of each task (1)")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.inside:
@@ -38,12 +40,12 @@ def main():
         parser.error("those parts need --data")
     if not options.judge and set(parts) & {"mnist", "two_digits"}:
         parser.error("those parts need --judge")
-    flags = [f"--{name}={path}" for name in ("data", "judge") if (path := getattr(options, name))]
+    flags = [f"--{k}={v}" for k in ("data", "judge", "seeds") if (v := getattr(options, k))]
     print("| part | case | gxflow | accuracy | peer | peer's time | peer's accuracy | ratio |")
     print("| --- " * 8 + "|", flush=True)
     # PyTorch shares the GPU in the same process.
     env = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    hardware, failed = "", []
+    hardware, failed, started = "", [], time.monotonic()
     for part in parts:
         command = [sys.executable, "-B", "-m", "benchmarks", part, "--inside", *flags]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as process:
@@ -53,7 +55,7 @@ def main():
                 if "cells" in message:
                     print("| " + " | ".join([part, *message["cells"]]) + " |", flush=True)
         failed += [part] if process.returncode else []
-    print(f"\n{hardware}")
+    print(f"\n{hardware}; {(time.monotonic() - started) / 60:.0f} minutes in all")
     return f"These parts failed: {failed}" if failed else 0
 
 

@@ -60,6 +60,8 @@ def models(folder, key):
     yield both("log_prob, 1,000 rows, in jit(vmap)", jax.jit(jax.vmap(flow.log_prob)), few)
     yield both("sample_and_log_prob, 1,000 rows", flow.sample_and_log_prob, key, 1000)
     yield both("trajectory, 1,000 rows, 6 times", flow.trajectory, few, np.linspace(0, 1, 6))
+    yield both("sample, 1,000 rows, in jit", jax.jit(lambda key: flow.sample(key, 1000)), key)
+    yield both("grad of log_prob, 100 rows", jax.jit(jax.vmap(jax.grad(flow.log_prob))), few[:100])
     yield both("sample_sde, 1,000 rows", flow.sample_sde, key, 1000)
     net = gx.TimeDependentResNet(784, 256, 512, 3, key=key)
     net = jax.tree.map(lambda a: a + 0.01 * jax.random.normal(key, a.shape), net)

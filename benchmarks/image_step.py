@@ -50,7 +50,7 @@ def torch_steps(x):
     import torch
     from torch import nn
 
-    from .peers import DEVICE, tensor
+    from .peers import DEVICE, fastest_step, tensor
 
     hidden = [
         m
@@ -79,22 +79,7 @@ def torch_steps(x):
         )
         return (yy + zz - 2 * yz).mean()
 
-    loss = torch.compile(loss) if ON_GPU else loss
-
-    def step():
-        optimizer.zero_grad()
-        loss().backward()
-        optimizer.step()
-
-    if ON_GPU:
-        with torch.cuda.stream(torch.cuda.Stream()):
-            for _ in range(3):
-                step()
-        torch.cuda.synchronize()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            step()
-        step = graph.replay
+    step = fastest_step(optimizer, loss)
     return lambda: [step() for _ in range(STEPS)]
 
 

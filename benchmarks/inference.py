@@ -8,7 +8,7 @@ import gxflow as gx
 
 from .measure import Row, timed
 
-SIMULATIONS = 10_000
+SIMULATIONS, SHORT_RUN = 10_000, 1000
 
 
 def two_moons(rng, n):
@@ -33,32 +33,34 @@ def gaussian_mixture(rng, n):
     return theta, x, np.log(sum(part.pdf(theta).prod(1) for part in parts) / inside)
 
 
-def train_both(theta, x):
+def compare(name, theta, x, accuracy):
+    """The default run, and a short one, which shows how soon the peer's quality is passed."""
     from .peers import Spline
 
-    ours = timed(gx.train, theta, x, key=jax.random.key(0), progress=False)
-    return ours, timed(Spline(theta, x, hidden=(50, 50), bins=10).fit_with_early_stopping)
+    spline, theirs = timed(Spline(theta, x, hidden=(50, 50), bins=10).fit_with_early_stopping)
+    peer = ("zuko", theirs, accuracy(spline))
+    for case, steps in ((name, None), (f"{name}, {SHORT_RUN:,} steps", SHORT_RUN)):
+        flow, ours = timed(gx.train, theta, x, key=jax.random.key(0), steps=steps, progress=False)
+        yield Row(case, ours, accuracy(flow), *peer)
 
 
 def run(options):
     rng, key = np.random.default_rng(0), jax.random.key(1)
-    (flow, ours), (spline, theirs) = train_both(*two_moons(rng, SIMULATIONS))
     task = np.load(options.data / "two_moons.npz")
-    scores = [
-        [
-            gx.metrics.c2st(truth, x, key=key)
-            for x in (flow.sample(key, len(truth), cond=seen), spline.sample(len(truth), seen))
+
+    def c2st(model):
+        cases = zip(task["observations"].reshape(-1, 2), task["reference_samples"], strict=True)
+        scores = [
+            gx.metrics.c2st(truth, model.sample(key, len(truth), cond=seen), key=key)
+            for seen, truth in cases
         ]
-        for seen, truth in zip(
-            task["observations"].reshape(-1, 2), task["reference_samples"], strict=True
-        )
-    ]
-    mine, other = (f"C2ST {score:.3f}" for score in np.mean(scores, 0))
-    yield Row("two moons", ours, mine, "zuko", theirs, other)
+        return f"C2ST {np.mean(scores):.3f}"
+
+    yield from compare("two moons", *two_moons(rng, SIMULATIONS), c2st)
     for simulate in (gaussian_linear, gaussian_mixture):
-        (flow, ours), (spline, theirs) = train_both(*simulate(rng, SIMULATIONS)[:2])
-        theta, x, truth = simulate(rng, 4000)
-        mine, other = (
-            f"KL {np.mean(truth - model.log_prob(theta, cond=x)):.3f}" for model in (flow, spline)
-        )
-        yield Row(simulate.__name__.replace("_", " "), ours, mine, "zuko", theirs, other)
+        simulations, (theta, x, truth) = simulate(rng, SIMULATIONS)[:2], simulate(rng, 4000)
+
+        def kl(model, theta=theta, x=x, truth=truth):
+            return f"KL {np.mean(truth - model.log_prob(theta, cond=x)):.3f}"
+
+        yield from compare(simulate.__name__.replace("_", " "), *simulations, kl)

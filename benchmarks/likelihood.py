@@ -7,9 +7,10 @@ import numpy as np
 import gxflow as gx
 
 from . import by_hand
-from .measure import Row, timed, warm
+from .measure import Row, warm
 
-CASES = [(2, 10_000), (2, 1), (10, 1000), (100, 100)]
+Flow = gx.ContinuousNormalizingFlow
+CASES = [(2, 10_000), (2, 1), (10, 1000), (100, 100), (784, 4)]
 CHECKED_ROWS = 1000
 
 
@@ -54,7 +55,7 @@ def compare(trained, x):
     from . import peers
 
     rows, size = x.shape
-    flow = gx.ContinuousNormalizingFlow(trained.field, size)
+    flow = Flow(trained.field, size)
     z, x0 = (
         np.asarray(trained.transform.forward(x)),
         np.asarray(flow.source.sample(jax.random.key(2), rows)),
@@ -67,8 +68,8 @@ def compare(trained, x):
             np.asarray(tight.from_source(x0[:CHECKED_ROWS])),
         )
     tasks = [
-        ("log_prob", flow.log_prob, by_hand.log_prob, peers.flow_matching_log_prob, z),
-        ("sample", flow.from_source, by_hand.sample, peers.flow_matching_sample, x0),
+        ("log_prob", Flow.log_prob, by_hand.log_prob, peers.flow_matching_log_prob, z),
+        ("sample", Flow.from_source, by_hand.sample, peers.flow_matching_sample, x0),
     ]
     for (name, ours, plain, theirs, points), truth in zip(tasks, truths, strict=True):
 
@@ -76,28 +77,19 @@ def compare(trained, x):
             result, seconds = warm(function, *arguments, points)
             return seconds, f"error {np.abs(np.asarray(result)[:CHECKED_ROWS] - truth).mean():.1e}"
 
-        case, mine, baseline = (
-            f"{name}, {rows:,} x {size}",
-            measure(ours),
-            measure(plain, flow.field),
-        )
+        case = f"{name}, {rows:,} x {size}"
+        mine, baseline = measure(ours, flow), ("JAX by hand", *measure(plain, flow.field))
         yield Row(case, *mine, "flow_matching", *measure(theirs, torch_field))
-        yield Row(case, *mine, "JAX by hand", *baseline)
-        if rows > 1000:
-            yield Row(
-                f"{case}, in jit",
-                *measure(jax.jit(lambda x, ours=ours: ours(x))),
-                "JAX by hand",
-                *baseline,
-            )
+        yield Row(case, *mine, *baseline)
+        if size <= 10:
+            yield Row(f"{case}, in jit", *measure(jax.jit(ours), flow), *baseline)
 
 
 def run(options):
     key, flows = jax.random.key(0), {}
     for size, rows in CASES:
         if size not in flows:
-            steps = None if size == 2 else 1000
-            flows[size], _ = timed(
-                gx.train, curved_data(key, 100_000, size), key=key, steps=steps, progress=False
-            )
+            data = curved_data(key, 100_000 if size <= 100 else 20_000, size)
+            steps = None if size == 2 else 1000 if size <= 100 else 300
+            flows[size] = gx.train(data, key=key, steps=steps, progress=False)
         yield from compare(flows[size], curved_data(jax.random.key(1), rows, size))

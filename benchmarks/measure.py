@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import jax
 
+LONG_CALL = 30  # seconds; beside a call this long, warming up is negligible
+
 
 class Row(NamedTuple):
     case: str
@@ -39,10 +41,15 @@ def timed(function, *arguments, **options):
     return result, time.perf_counter() - started
 
 
-def warm(function, *arguments, repeats=3, **options):
-    """The result and the best time of several calls after the first."""
-    result, _ = timed(function, *arguments, **options)
-    return result, min(timed(function, *arguments, **options)[1] for _ in range(repeats))
+def warm(function, *arguments, **options):
+    """The result and the best time of the calls after the first, over about a second."""
+    result, first = timed(function, *arguments, **options)
+    if first > LONG_CALL:
+        return result, first
+    times = []
+    while not times or sum(times) < (1 if len(times) >= 3 else 5):
+        times.append(timed(function, *arguments, **options)[1])
+    return result, min(times)
 
 
 def hardware():

@@ -25,7 +25,7 @@ def run(options):
             f"distance {result['frechet']}; labels {result['accuracy']:.1%}",
         )
     flow = model.to_flow()
-    ode = warm(flow.sample, key, cond=labels[:256], repeats=1)[1]
+    ode = warm(flow.sample, key, cond=labels[:256])[1]
     yield Row(
         "two steps, 256 images",
         warm(model.sample, key, cond=labels[:256])[1],

@@ -37,6 +37,22 @@ def descend(optimizer, loss):
     optimizer.step()
 
 
+def fastest_step(optimizer, loss):
+    """A function that takes one step. On a GPU the step is compiled and put in a CUDA graph."""
+    if DEVICE == "cpu":
+        return lambda: descend(optimizer, loss())
+    loss = torch.compile(loss)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            descend(optimizer, loss())
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    optimizer.zero_grad()
+    with torch.cuda.graph(graph):
+        descend(optimizer, loss())
+    return graph.replay
+
+
 def standard_normal(z):
     return -0.5 * (z**2 + np.log(2 * np.pi)).sum(1)
 
@@ -104,7 +120,8 @@ class Spline:
         return array(self.flow(cond).log_prob(x)) - np.log(self.x.std(0)).sum()
 
     @torch.no_grad()
-    def sample(self, n, cond):
+    def sample(self, key, n, cond):
+        """The key is for gxflow's call form; PyTorch has its own seed."""
         return array(self.flow(self._scaled(None, cond)[1]).sample((n,))) * self.x.std(
             0
         ) + self.x.mean(0)

@@ -13,15 +13,20 @@ def train_flow_matching(x):
     import torch
     from flow_matching.path import CondOTProbPath
 
-    from .peers import MLPField, descend, tensor
+    from .peers import MLPField, fastest_step, tensor
 
     torch.manual_seed(0)
     x, field, path = tensor(x), MLPField(2, 80, 4), CondOTProbPath()
-    optimizer = torch.optim.Adam(field.parameters(), 1e-3)
-    for _ in range(30_000):
+    optimizer = torch.optim.Adam(field.parameters(), 1e-3, capturable=x.is_cuda)
+
+    def loss():
         x1 = x[torch.randint(len(x), (128,), device=x.device)]
         point = path.sample(torch.randn_like(x1), x1, torch.rand(128, device=x.device))
-        descend(optimizer, ((field(point.x_t, point.t) - point.dx_t) ** 2).mean())
+        return ((field(point.x_t, point.t) - point.dx_t) ** 2).mean()
+
+    step = fastest_step(optimizer, loss)
+    for _ in range(30_000):
+        step()
     return field
 
 
@@ -47,16 +52,24 @@ def run(options):
     net, seconds = timed(
         by_hand.tutorial_recipe, gx.TimeDependentResNet(2, 16, 32, 5, key=key), x, key
     )
-    yield Row(*mine, "JAX by hand", seconds, kl(by_hand.log_prob(net, test)))
-    brief, seconds_brief = timed(gx.train, x, key=key, steps=600, progress=False)
+    baseline = ("JAX by hand", seconds, kl(by_hand.log_prob(net, test)))
+    yield Row(*mine, *baseline)
+    brief, seconds = timed(gx.train, x, key=key, steps=600, progress=False)
+    yield Row("train for 600 steps", seconds, kl(brief.log_prob(test)), *baseline)
+
+    one_pass = ("zuko", spline_scoring, kl(spline_log_p))
+    yield Row("log_prob of 10,000 rows", scoring, kl(log_p), *one_pass)
+    fast, seconds = timed(gx.distill_density, flow, key=key, progress=False)
+    yield Row("distill_density", seconds, f"states an error of {fast.mean_error:.3f}")
+    fast_log_p, seconds = warm(fast.log_prob, test)
     yield Row(
-        "train for 600 steps",
-        seconds_brief,
-        kl(brief.log_prob(test)),
-        "JAX by hand",
-        seconds,
-        kl(by_hand.log_prob(net, test)),
+        "its log_prob of 10,000 rows", seconds, f"{kl(fast_log_p)}; {gap(fast, test)}", *one_pass
     )
-    yield Row(
-        "log_prob of 10,000 rows", scoring, kl(log_p), "zuko", spline_scoring, kl(spline_log_p)
-    )
+    for reach in (3, 6):
+        anywhere = np.random.default_rng(0).uniform(-reach, reach, (2000, 2))
+        yield Row(f"the same, anywhere within {reach} sd", None, gap(fast, anywhere))
+
+
+def gap(fast, x):
+    errors = np.abs(fast.log_prob(x) - fast.flow.log_prob(x))
+    return f"error {errors.mean():.3f}, at most {errors.max():.2f}"

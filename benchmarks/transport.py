@@ -13,7 +13,7 @@ import gxflow as gx
 from .measure import Row, timed
 from .peers import MLPField, array, descend, tensor
 
-SEEDS, TRAIN_ROWS, TEST_ROWS, PEER_STEPS = 3, 20_000, 2000, 4000
+TRAIN_ROWS, TEST_ROWS, PEER_STEPS = 20_000, 2000, 4000
 
 
 def normal(n, seed):
@@ -80,8 +80,11 @@ def walk(velocity, x, steps=100):
 
 
 def summary(scores):
-    (distance, energy), (distance_sd, energy_sd) = np.mean(scores, 0), np.std(scores, 0, ddof=1)
-    return f"W2 {distance:.3f} ± {distance_sd:.3f}; energy {energy:.3f} ± {energy_sd:.3f}"
+    def spread(values):
+        return f" ± {np.std(values, ddof=1):.3f}" if len(values) > 1 else ""
+
+    distance, energy = (f"{np.mean(values):.3f}{spread(values)}" for values in np.transpose(scores))
+    return f"W2 {distance}; energy {energy}"
 
 
 def train_ours(source, target, seed, coupling):
@@ -92,7 +95,7 @@ def train_ours(source, target, seed, coupling):
 def run(options):
     for name, (source, target) in TASKS.items():
         times, scores, floors = [], [], []
-        for seed in range(SEEDS):
+        for seed in range(options.seeds):
             sets = source(TRAIN_ROWS, seed), target(TRAIN_ROWS, 10 + seed)
             flow, ours = timed(train_ours, *sets, seed, gx.OptimalTransport())
             peer, theirs = timed(train_torchcfm, *sets, seed)

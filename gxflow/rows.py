@@ -147,8 +147,8 @@ def _in_chunks(
     width: int,
 ) -> PyTree[np.ndarray]:
     blocks = _BLOCKS_PER_CHUNK if jax.default_backend() == "cpu" else 4
-    while width >= 64 and size <= width // 8:
-        width //= 16
+    while width >= 16 and size <= width // 4:  # idle lanes cost as much as busy ones
+        width = max(width // 16, 4)
     width, capacity = (1, 1) if size == 1 else (width, width * blocks)
     threads = _threads()
     # Chunks of equal length keep every core busy to the end.

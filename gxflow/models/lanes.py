@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-FIRST_STEP = 0.04
+FIRST_STEP = 0.03
 
 
 class Status(enum.IntEnum):

@@ -148,7 +148,7 @@ class Integrator(eqx.Module):
         # A row that blows up shrinks its steps without end; the floor stops it promptly.
         floor = max(4 * float(jnp.finfo(dtype).eps), 1e-12)
         return diffrax.PIDController(
-            self.rtol, self.atol, norm=norm, safety=0.8, dtmin=floor, force_dtmin=False
+            self.rtol, self.atol, norm=norm, safety=0.7, dtmin=floor, force_dtmin=False
         )
 
     def with_diffrax(
