@@ -9,7 +9,7 @@ import gxflow as gx
 
 from .measure import Row, timed
 
-SPLITS = 3
+SPLITS = 10
 
 
 def magic(folder):

@@ -13,6 +13,7 @@ from .transforms import Asinh, Bounded, Chain, ConstantColumns, Standardize, Tra
 Bounds = tuple[Any, Any]
 
 _SAMPLE_NUMBERS = 2**21
+_SLIVER = 0.02
 _TAIL_POINTS, _BODY_POINTS = 16, 256
 _NEARLY_LINEAR = 20.0  # in spreads: only values far outside the data are compressed
 
@@ -34,10 +35,19 @@ def fit_shared_scale(*sets: np.ndarray) -> Standardize:
 
 
 def fit_image_scale(images: np.ndarray) -> Standardize:
-    """A shift and a scale for each channel."""
+    """A shift and a scale for each channel, or for each entry if the entries have their own units.
+
+    Pixels share one range. A row or column that fills only a sliver of it is something else.
+    """
     rows = sample_rows(images)
-    spread = rows.std((0, 1, 2))
-    return Standardize(rows.mean((0, 1, 2)), np.where(spread > 0, spread, 1))
+    whole = np.ptp(rows, (0, 1, 2))
+    spans = (np.ptp(rows, (0, axis)) for axis in (1, 2))
+    own_units = any(np.any((span > 0) & (span < _SLIVER * whole)) for span in spans)
+    # A picture's dark border is also a sliver, but it rests on the background's one value.
+    has_background = np.mean(rows == rows.min((0, 1, 2))) > 0.25
+    axes = 0 if own_units and not has_background and images.dtype != np.uint8 else (0, 1, 2)
+    spread = rows.std(axes)
+    return Standardize(rows.mean(axes), np.where(spread > 0, spread, 1))
 
 
 def fit_columns(

@@ -59,7 +59,7 @@ def _log_prob(
     shared: tuple[ContinuousNormalizingFlow, TimeDependentResNet], rows: Rows
 ) -> tuple[Array, Array]:
     flow, net = shared
-    z = solves.in_field_units(flow, rows)
+    z = solves.transformed(flow, rows)
     # An infinite input would spoil the gradient of the other rows.
     finite = jnp.where(jnp.isfinite(z), z, 0)
     ends = rows.map(lambda *row: jump_back(flow, net, *row), finite, walks.usable(flow, rows)[0])

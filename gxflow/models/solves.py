@@ -86,12 +86,12 @@ def sample_sde(shared: Shared, rows: Rows) -> tuple[Array, Array]:
 
 def score(flow: "Flow", motion: Motion, rows: Rows) -> tuple[Float[Array, " n"], Solution]:
     """The rows' log-densities, under a motion whose first integral is of the divergence."""
-    z = in_field_units(flow, rows)
+    z = transformed(flow, rows)
     solution = _carry(flow, motion, z, rows, 1.0, 0.0)
     return data_log_prob(flow, rows, z, solution.x, solution.integrals[:, 0]), solution
 
 
-def in_field_units(flow: "Flow", rows: Rows) -> Array:
+def transformed(flow: "Flow", rows: Rows) -> Array:
     return jax.vmap(flow.transform.forward)(rows.data[0], fold_each(rows.keys, 2))
 
 

@@ -3,15 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
-from ..checks import Shape
-from ..distributions import ProbabilityDistribution
-from ..models.base import GenerativeModel, replaced
-from ..models.solves import start_log_prob
-from ..transforms import Identity
+from ..models.base import GenerativeModel
+from ..models.units import in_field_units
 from .draws import read_batch
 from .method import Batch, Loss, Method
 
@@ -31,18 +27,5 @@ class _Custom(Method):
     def __call__(self, model: GenerativeModel, batch: Batch, key: PRNGKeyArray) -> Loss:
         cell_key, key = jax.random.split(key)
         x = model.transform.forward(read_batch(model, batch)[0], cell_key)
-        source = None if model.explicit_source is None else _SourceInFieldUnits(model.shape, model)
-        bare = replaced(model, transform=Identity(), explicit_source=source)
-        output = self.objective(bare, {**batch, "x": x}, key)
+        output = self.objective(in_field_units(model), {**batch, "x": x}, key)
         return output if isinstance(output, tuple) else (output, {})
-
-
-class _SourceInFieldUnits(ProbabilityDistribution):
-    shape: Shape = eqx.field(static=True)
-    model: GenerativeModel
-
-    def sample_one(self, key: PRNGKeyArray, cond: None) -> Array:
-        return self.model.draw_start(key)
-
-    def log_prob_one(self, x: Array, cond: None) -> Float[Array, ""]:
-        return start_log_prob(self.model, x)

@@ -1,0 +1,31 @@
+"""A model without its transform."""
+
+from typing import TypeVar
+
+import equinox as eqx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ..checks import Shape
+from ..distributions import ProbabilityDistribution
+from ..transforms import Identity
+from .base import GenerativeModel, replaced
+from .solves import start_log_prob
+
+M = TypeVar("M", bound=GenerativeModel)
+
+
+def in_field_units(model: M) -> M:
+    """The same model of `transform.forward(x)`, as if it were built by hand."""
+    source = None if model.explicit_source is None else _SourceInFieldUnits(model.shape, model)
+    return replaced(model, transform=Identity(), explicit_source=source)
+
+
+class _SourceInFieldUnits(ProbabilityDistribution):
+    shape: Shape = eqx.field(static=True)
+    model: GenerativeModel
+
+    def sample_one(self, key: PRNGKeyArray, cond: None) -> Array:
+        return self.model.draw_start(key)
+
+    def log_prob_one(self, x: Array, cond: None) -> Float[Array, ""]:
+        return start_log_prob(self.model, x)
