@@ -45,24 +45,22 @@ def run(options):
     theirs = flow_matching_log_prob(lambda x, t: torch.sin(x.flip(1) + 3 * t) + x.tanh(), x0, 1e-7)
     yield agreed("log_prob of a fixed field", flow.log_prob(x0), theirs)
 
-    exact = warm(gx.OptimalTransport(), key, x0, x1, repeats=20)[1]
+    exact = warm(gx.OptimalTransport(), key, x0, x1)[1]
     yield Row(
         "exact coupling of 256",
         exact,
         "",
         "torchcfm",
-        warm(OTPlanSampler("exact").sample_plan, tensor(x0), tensor(x1), repeats=20)[1],
+        warm(OTPlanSampler("exact").sample_plan, tensor(x0), tensor(x1))[1],
     )
     hungarian = jax.jit(
         lambda a, b: optax.assignment.hungarian_algorithm(((a[:, None] - b) ** 2).sum(-1))
     )
     yield Row("exact coupling of 256", exact, "", "optax's Hungarian", warm(hungarian, x0, x1)[1])
-    theirs = warm(
-        OTPlanSampler("sinkhorn", reg=0.5).sample_plan, tensor(x0), tensor(x1), repeats=10
-    )[1]
+    theirs = warm(OTPlanSampler("sinkhorn", reg=0.5).sample_plan, tensor(x0), tensor(x1))[1]
     yield Row(
         "Sinkhorn of 256, epsilon 0.5",
-        warm(gx.Sinkhorn(0.5), key, x0, x1, repeats=10)[1],
+        warm(gx.Sinkhorn(0.5), key, x0, x1)[1],
         "",
         "torchcfm",
         theirs,

@@ -98,7 +98,6 @@ def over_rows(
         count = jnp.asarray(size, "int32")
         # With no threads of ours, XLA needs wider blocks to share each one between cores.
         width *= max(_threads() // 2, 1)
-        width = min(width, max(size, 1)) if isinstance(size, int) else width
         results = _run(compute, shared, data, key, 0, count, size, width, False)
     else:
         results = _in_chunks(compute, shared, data, key, size, width)

@@ -144,7 +144,7 @@ def _sandwich_trace(net: Sandwich, x: Array, active: Array) -> tuple[Array, Floa
             tangent, weight = jax.nn.one_hot(index, h.size, dtype=h.dtype), 1
             cotangent = active * jax.linear_transpose(push_in, flat)(tangent)[0]
         pairs = zip(push(tangent), pull_out(cotangent.astype(output.dtype))[0], strict=True)
-        return weight * sum(jnp.sum(a * b, dtype=x.dtype) for a, b in pairs)
+        return weight * sum(jnp.vdot(a, b, preferred_element_type=x.dtype) for a, b in pairs)
 
     trace = _over_tangents(diagonal, jnp.arange(min(flat.size, h.size))).sum()
     trace += jnp.sum(net.gain * active)

@@ -9,6 +9,7 @@ import enum
 from typing import Any, NamedTuple
 
 import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
@@ -46,6 +47,40 @@ def solve_in_lanes(
     max_steps: int,
 ) -> tuple[Float[Array, "n d"], Int[Array, " n"], Int[Array, " n"]]:
     """The states at time 1, statuses and step counts of the first `count` rows."""
+    weights, structure = eqx.partition(term, eqx.is_array)
+
+    def solve(weights: PyTree, count: Array, y0: Array, args: PyTree) -> tuple:
+        term = eqx.combine(weights, structure)
+        lanes = min(width, max(len(y0), 1)) if isinstance(y0.shape[0], int) else width
+        return _run_lanes(term, solver, controller, y0, args, count, lanes, max_steps)
+
+    merging = jax.custom_batching.custom_vmap(solve)
+
+    @merging.def_vmap
+    def under_vmap(size: Any, batched: list, *arguments: Any) -> tuple:
+        """Rows that share their field join one queue, so a user's `vmap` is as fast as a batch."""
+        axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
+        if any(jax.tree.leaves(batched[:2])) or not isinstance(size, int):
+            return jax.vmap(solve, axes)(*arguments), (True,) * 3
+        rows = jax.vmap(lambda *rows: rows, axes[2:])(*arguments[2:])
+        each = rows[0].shape[1]
+        rows = jax.tree.map(lambda a: a.reshape(size * each, *a.shape[2:]), rows)
+        results = merging(arguments[0], jnp.asarray(size * each, "int32"), *rows)
+        return jax.tree.map(lambda a: a.reshape(size, each, *a.shape[1:]), results), (True,) * 3
+
+    return merging(weights, count, y0, args)
+
+
+def _run_lanes(
+    term: diffrax.ODETerm,
+    solver: diffrax.AbstractERK,
+    controller: diffrax.PIDController,
+    y0: Array,
+    args: PyTree[Array],
+    count: Array,
+    width: int,
+    max_steps: int,
+) -> tuple[Array, Array, Array]:
     order: Any = solver.error_order(term)
 
     def args_of(row: Array) -> PyTree[Array]:

@@ -288,3 +288,13 @@ def test_sampling_under_a_mesh_with_explicit_axes(key):
     expected = flow.sample(key, 4)
     with jax.set_mesh(jax.make_mesh((1,), ("rows",), (jax.sharding.AxisType.Explicit,))):
         np.testing.assert_allclose(flow.sample(key, 4), expected, atol=1e-4)
+
+
+def test_nested_vmaps_over_rows_conditions_and_weights_match_the_closed_form():
+    def end(a, x, c):
+        return Flow(lambda t, x, cond: a * cond * x, 1, cond_shape=()).from_source(x, cond=c)
+
+    a, x, c = jnp.array([0.5, -1.0]), jnp.arange(1.0, 13).reshape(4, 3, 1), jnp.linspace(0, 2, 50)
+    over_all = jax.vmap(jax.vmap(jax.vmap(end, (None, None, 0)), (None, 0, None)), (0, None, None))
+    expected = x[:, None] * np.exp(a[:, None] * c)[:, None, :, None, None]
+    np.testing.assert_allclose(jax.jit(over_all)(a, x, c), expected, rtol=1e-3)
