@@ -8,7 +8,7 @@ import gxflow as gx
 
 from .measure import Row, timed
 
-SIMULATIONS, SHORT_RUN = 10_000, 1000
+SIMULATIONS, SHORT_RUN = 10_000, 3000
 
 
 def two_moons(rng, n):

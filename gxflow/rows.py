@@ -73,9 +73,8 @@ def in_blocks(function: Callable[..., PyTree], width: int, *rows: PyTree[Array])
 def block_width(numbers: int, passes: int = 1) -> int:
     """How many rows fill a CPU's cache or a GPU, at `passes` net evaluations for each row."""
     if jax.default_backend() == "cpu":
-        rows = max(128 // max(numbers // 16, 1), 32) // math.ceil(passes / 8)
-    else:
-        rows = 2**17 // (max(passes, 2) * max(numbers // 64, 1))
+        return max(max(192 // max(numbers // 16, 1), 32) // math.ceil(passes / 4), 4)
+    rows = 2**17 // (max(passes, 2) * max(numbers // 64, 1))
     return 2 ** int(math.log2(max(rows, 4)))
 
 
