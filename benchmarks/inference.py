@@ -6,7 +6,7 @@ from scipy import stats
 
 import gxflow as gx
 
-from .measure import Row, timed
+from .measure import Row, from_scratch, timed
 
 SIMULATIONS, SHORT_RUN = 10_000, 3000
 
@@ -40,7 +40,9 @@ def compare(name, theta, x, accuracy):
     spline, theirs = timed(Spline(theta, x, hidden=(50, 50), bins=10).fit_with_early_stopping)
     peer = ("zuko", theirs, accuracy(spline))
     for case, steps in ((name, None), (f"{name}, {SHORT_RUN:,} steps", SHORT_RUN)):
-        flow, ours = timed(gx.train, theta, x, key=jax.random.key(0), steps=steps, progress=False)
+        flow, ours = from_scratch(
+            gx.train, theta, x, key=jax.random.key(0), steps=steps, progress=False
+        )
         yield Row(case, ours, accuracy(flow), *peer)
 
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import jax
 
+from gxflow.training import programs
+
 LONG_CALL = 30  # seconds; beside a call this long, warming up is negligible
 
 
@@ -39,6 +41,12 @@ def timed(function, *arguments, **options):
     if "torch" in sys.modules and sys.modules["torch"].cuda.is_available():
         sys.modules["torch"].cuda.synchronize()
     return result, time.perf_counter() - started
+
+
+def from_scratch(train, *arguments, **options):
+    """Like `timed`, but an earlier run's training loop is not reused."""
+    programs._recent.clear()
+    return timed(train, *arguments, **options)
 
 
 def warm(function, *arguments, **options):

@@ -57,12 +57,15 @@ def compare(name, splits):
             mixture_nll(train, test),
         )
         results.append([ours, theirs, *scores])
-    ours, theirs, nll, spline_nll, mixture = np.mean(results, 0)
-    accuracy = f"NLL {spline_nll:.3f}; Gaussian mixture {mixture:.3f}"
-    return Row(f"train on {name}", ours, f"NLL {nll:.3f}", "zuko", theirs, accuracy)
+    _, theirs, nll, spline_nll, mixture = np.mean(results, 0)
+    peer = "zuko", theirs, f"NLL {spline_nll:.3f}; Gaussian mixture {mixture:.3f}"
+    first, *later = (result[0] for result in results)
+    yield Row(f"train on {name}", first, f"NLL {nll:.3f}", *peer)
+    if later:
+        yield Row(f"{name}, later splits", np.mean(later), "", "zuko", theirs)
 
 
 def run(options):
-    yield compare("MAGIC", [magic(options.data / "tables")])
+    yield from compare("MAGIC", [magic(options.data / "tables")])
     for name, x in small_tables(options.data / "tables").items():
-        yield compare(name, [split(x, seed) for seed in range(SPLITS)])
+        yield from compare(name, [split(x, seed) for seed in range(SPLITS)])

@@ -10,7 +10,7 @@ from torchcfm import ExactOptimalTransportConditionalFlowMatcher
 
 import gxflow as gx
 
-from .measure import Row, timed
+from .measure import Row, from_scratch, timed
 from .peers import MLPField, array, descend, tensor
 
 TRAIN_ROWS, TEST_ROWS, PEER_STEPS = 20_000, 2000, 4000
@@ -97,7 +97,7 @@ def run(options):
         times, scores, floors = [], [], []
         for seed in range(options.seeds):
             sets = source(TRAIN_ROWS, seed), target(TRAIN_ROWS, 10 + seed)
-            flow, ours = timed(train_ours, *sets, seed, gx.OptimalTransport())
+            flow, ours = from_scratch(train_ours, *sets, seed, gx.OptimalTransport())
             peer, theirs = timed(train_torchcfm, *sets, seed)
             x0, x1 = source(TEST_ROWS, 20 + seed), target(TEST_ROWS, 30 + seed)
             least = w2(x0, x1) ** 2

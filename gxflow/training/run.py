@@ -6,6 +6,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
+import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
 from ..storage import trees
@@ -16,6 +17,7 @@ from .devices import Devices
 from .feeds import Feed, Window
 from .history import History
 from .learner import Learner, TrainState
+from .programs import jit_by_content
 from .results import Result
 from .scan import compile_scan
 
@@ -36,7 +38,9 @@ class Run:
     ) -> None:
         self.learner, self.feed, self.devices, self.validation = learner, feed, devices, validation
         # One program, in place of one for each shape of optimiser state.
-        initial = eqx.filter_jit(lambda model, key: learner.init(model, key=key))(model, key)
+        optimizer = learner.optimizer
+        optimizer = optax.GradientTransformation(jit_by_content(optimizer.init), optimizer.update)
+        initial = dataclasses.replace(learner, optimizer=optimizer).init(model, key=key)
         self.seed = np.asarray(initial.seed)
         self.state: TrainState = devices.put(initial)
         self.scan = compile_scan(learner, feed, devices, self.state)

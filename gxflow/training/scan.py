@@ -11,6 +11,7 @@ from jaxtyping import Array, PyTree
 from .devices import Devices
 from .feeds import Feed, Window
 from .learner import Learner, TrainState
+from .programs import jit_by_content
 
 LONGEST_SCAN = 4096
 #: Non-finite steps in a row after which a run stops.
@@ -43,7 +44,7 @@ def compile_scan(learner: Learner, feed: Feed, devices: Devices, like: TrainStat
         state, metrics = learner.step(state, devices.constrain(feed.batch(data, state, first), 0))
         return devices.constrain(pack(state)), {**metrics, "skipped": state.streak > 0}
 
-    @jax.jit
+    @jit_by_content
     def scan(arrays: list[Array], data: PyTree, first: Array, count: Array) -> tuple:
         def unfinished(carry: tuple) -> Array:
             return (carry[0] < count) & (unpack(carry[1]).streak < STREAK_LIMIT)
