@@ -279,11 +279,12 @@ def test_a_folder_in_use_is_refused(tmp_path):
 
 def test_ctrl_c_gives_the_model_so_far_and_a_checkpoint(tmp_path):
     interrupt = gx.Callback(lambda result: signal.raise_signal(signal.SIGINT), 4)
+    handler = signal.getsignal(signal.SIGINT)
     with pytest.raises(gx.Interrupted) as stop:
         train(tmp_path, callbacks=[interrupt])
     assert_identical(stop.value.result, train(steps=4))
     assert (tmp_path / "step-0000000004.safetensors").exists()
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_a_non_finite_step_never_reaches_the_weights(tmp_path):
