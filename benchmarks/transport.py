@@ -13,7 +13,7 @@ import gxflow as gx
 from .measure import Row, from_scratch, timed
 from .peers import MLPField, array, descend, tensor
 
-TRAIN_ROWS, TEST_ROWS, PEER_STEPS = 20_000, 2000, 4000
+TRAIN_ROWS, TEST_ROWS, PEER_STEPS, SHORT_RUN = 20_000, 2000, 4000, 1200
 
 
 def normal(n, seed):
@@ -87,9 +87,9 @@ def summary(scores):
     return f"W2 {distance}; energy {energy}"
 
 
-def train_ours(source, target, seed, coupling):
-    method = gx.FlowMatching(coupling=coupling)
-    return gx.train(target, source=source, key=jax.random.key(seed), method=method, progress=False)
+def train_ours(source, target, seed, coupling, steps=None):
+    key, method = jax.random.key(seed), gx.FlowMatching(coupling=coupling)
+    return gx.train(target, source=source, key=key, method=method, steps=steps, progress=False)
 
 
 def run(options):
@@ -98,22 +98,20 @@ def run(options):
         for seed in range(options.seeds):
             sets = source(TRAIN_ROWS, seed), target(TRAIN_ROWS, 10 + seed)
             flow, ours = from_scratch(train_ours, *sets, seed, gx.OptimalTransport())
+            short, brief = from_scratch(train_ours, *sets, seed, gx.OptimalTransport(), SHORT_RUN)
             peer, theirs = timed(train_torchcfm, *sets, seed)
             x0, x1 = source(TEST_ROWS, 20 + seed), target(TEST_ROWS, 30 + seed)
             least = w2(x0, x1) ** 2
-            ends = [walk(velocity, x0) for velocity in (in_data_units(flow), peer)]
+            ends = [
+                walk(velocity, x0) for velocity in (in_data_units(flow), in_data_units(short), peer)
+            ]
             scores.append([(w2(x, x1), abs(energy - least) / least) for x, energy in ends])
-            times.append((ours, theirs))
+            times.append((ours, brief, theirs))
             floors.append(w2(x1, target(TEST_ROWS, 40 + seed)))
-        (ours, theirs), (mine, other) = np.mean(times, 0), map(summary, np.swapaxes(scores, 0, 1))
-        yield Row(
-            f"{name} (true samples: W2 {np.mean(floors):.3f})",
-            ours,
-            mine,
-            "torchcfm",
-            theirs,
-            other,
-        )
+        summaries = map(summary, np.swapaxes(scores, 0, 1))
+        ours, brief, theirs = zip(np.mean(times, 0), summaries, strict=True)
+        yield Row(f"{name} (true samples: W2 {np.mean(floors):.3f})", *ours, "torchcfm", *theirs)
+        yield Row(f"{name}, {SHORT_RUN:,} training steps", *brief, "torchcfm", *theirs)
         plain = train_ours(*sets, seed, gx.Independent())
         few, many = (
             w2(f.with_solver(diffrax.Euler(), steps=n).from_source(x0), x1)
