@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
-from .checks import check_count, is_concrete
+from ._core.checks import check_count, is_concrete
 
 # The cost of pairing across real conditions, relative to that of moving a sample.
 _CONDITION_WEIGHT = 100.0

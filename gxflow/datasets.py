@@ -13,8 +13,8 @@ import numpy as np
 import platformdirs
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, UInt8
 
-from .checks import as_numbers, leading_axes
-from .rows import in_blocks
+from ._core.batching import in_blocks
+from ._core.checks import as_numbers, leading_axes
 from .storage.files import PathLike, atomic_write
 
 MNIST_URL = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/mnist.npz"

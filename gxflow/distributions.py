@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .calls import call, nan_rows
-from .checks import (
+from ._core.batching import Rows
+from ._core.calls import call, nan_rows
+from ._core.checks import (
     Shape,
     ShapeLike,
     as_numbers,
@@ -19,8 +20,7 @@ from .checks import (
     device_floats,
     is_concrete,
 )
-from .frozen import Frozen
-from .rows import Rows
+from ._core.frozen import Frozen
 from .storage import register
 
 

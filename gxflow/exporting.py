@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .checks import THREEFRY, float_dtype
+from ._core.checks import THREEFRY, float_dtype
 from .models.base import GenerativeModel
 from .models.cnf import ContinuousNormalizingFlow
 

@@ -42,7 +42,7 @@ def read_array(path: Path, name: str | None, usual: Sequence[str]) -> np.ndarray
 
 
 def read_table(path: Path, options: Namespace, names: Sequence | None = None) -> Any:
-    from ..tables.csv_files import CsvOptions, read_csv
+    from .csv_files import CsvOptions, read_csv
 
     flags = {field.name: getattr(options, field.name) for field in dataclasses.fields(CsvOptions)}
     return read_csv(path, CsvOptions(**flags), names)
@@ -86,7 +86,7 @@ def write_rows(path: Path, rows: Any, name: str = "x") -> None:
         if suffix == ".png":
             from PIL import Image
 
-            from ..plot import tile
+            from ..plot.figures import tile
 
             Image.fromarray(tile(rows, 10 if len(rows) == 100 else None)).save(file, "PNG")
         elif suffix == ".npy":
@@ -94,7 +94,7 @@ def write_rows(path: Path, rows: Any, name: str = "x") -> None:
                 raise ValueError("An .npy cannot hold this table's text. Write a .csv.")
             np.save(file, rows.to_numpy(float, na_value=np.nan) if is_frame else rows)
         elif is_frame:
-            from ..tables.csv_files import write_csv
+            from .csv_files import write_csv
 
             write_csv(file, rows)
         else:

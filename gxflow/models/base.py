@@ -7,9 +7,9 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from ..checks import Shape, ShapeLike, as_optional_shape, as_shape, check_count, is_concrete
+from .._core.checks import Shape, ShapeLike, as_optional_shape, as_shape, check_count, is_concrete
 from ..distributions import Gaussian, ProbabilityDistribution
-from ..transforms import Identity, Transform
+from ..spaces.transforms import Identity, Transform
 from .fields import Field, NetField
 
 M = TypeVar("M", bound=eqx.Module)

@@ -9,18 +9,19 @@ import diffrax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from ..calls import call
-from ..checks import ShapeLike, as_numbers, check_count, float_dtype, is_concrete
+from .._core.calls import call
+from .._core.checks import ShapeLike, as_numbers, check_count, float_dtype, is_concrete
 from ..distributions import ProbabilityDistribution
 from ..paths import Path
+from ..solvers import sde
+from ..solvers.cash_karp import CashKarp
+from ..solvers.divergence import Divergence, ExactDivergence
+from ..solvers.ode import Integrator, Solution
+from ..spaces.transforms import Transform
 from ..storage import register
-from ..transforms import Transform
-from . import sde, solves
+from . import solves
 from .base import GenerativeModel, check_dequantizing_key, checked_guidance, replaced
-from .cash_karp import CashKarp
-from .divergence import Divergence, ExactDivergence
 from .fields import Field
-from .ode import Integrator, Solution
 
 
 @register

@@ -6,9 +6,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from ..calls import call, nan_rows
+from .._core.batching import Rows
+from .._core.calls import call, nan_rows
 from ..nn.resnet import TimeDependentResNet
-from ..rows import Rows
 from ..storage import register
 from . import fields, solves, walks
 from .base import check_dequantizing_key

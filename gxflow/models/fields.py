@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool
 
 from ..paths import Path
+from ..spaces.transforms import Transform
 from ..storage import register
-from ..transforms import Transform
 from .mixture import MixtureField
 
 #: `field(t, x, cond) -> velocity`, for one sample.

@@ -6,19 +6,19 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from ..calls import call
-from ..checks import ShapeLike, check_count
+from .._core.batching import Rows, fold_each
+from .._core.calls import call
+from .._core.checks import ShapeLike, check_count
 from ..distributions import ProbabilityDistribution
 from ..paths import ConditionalOptimalTransport, Path
-from ..rows import Rows, fold_each
+from ..solvers.divergence import Divergence, default_divergence
+from ..solvers.samplers import Grid, Pushforward, Sampler, UniformGrid
+from ..spaces.transforms import Transform
 from ..storage import register
-from ..transforms import Transform
 from . import walks
 from .base import GenerativeModel, checked_guidance
 from .cnf import ContinuousNormalizingFlow
-from .divergence import Divergence, default_divergence
 from .fields import Code, EDMParameterization, NetField, Parameterization
-from .samplers import Grid, Pushforward, Sampler, UniformGrid
 
 
 @register

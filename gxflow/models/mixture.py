@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..checks import device_floats
-from ..frozen import Frozen
+from .._core.checks import device_floats
+from .._core.frozen import Frozen
 from ..paths import Coefficients
 from ..storage import register
 

@@ -11,12 +11,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from ..calls import nan_rows
-from ..rows import Rows, fold_each
-from . import fields, sde, walks
+from .._core.batching import Rows, fold_each
+from .._core.calls import nan_rows
+from ..solvers import sde
+from ..solvers.ode import Solution
+from . import fields, walks
 from .base import GenerativeModel
 from .fields import Code
-from .ode import Solution
 
 if TYPE_CHECKING:
     from .cnf import ContinuousNormalizingFlow as Flow

@@ -5,9 +5,9 @@ from typing import TypeVar
 import equinox as eqx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..checks import Shape
+from .._core.checks import Shape
 from ..distributions import ProbabilityDistribution
-from ..transforms import Identity
+from ..spaces.transforms import Identity
 from .base import GenerativeModel, replaced
 from .solves import start_log_prob
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PRNGKeyArray
 
-from ..rows import Rows, fold_each
+from .._core.batching import Rows, fold_each
 from . import fields
 from .base import GenerativeModel
 from .fields import Code

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from ..checks import Shape, check_count
+from .._core.checks import Shape, check_count
 from ..storage import register
 from .layers import Dense, normal
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..checks import device_floats, is_concrete
+from .._core.checks import device_floats, is_concrete
 from ..storage import register
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from ..checks import Shape, ShapeLike, as_optional_shape, as_shape, check_count
+from .._core.checks import Shape, ShapeLike, as_optional_shape, as_shape, check_count
 from ..storage import register
 from .embeddings import Context
 from .layers import Dense, check_one_sample, dtype_name, normal, normalize, working_dtype

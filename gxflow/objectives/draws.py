@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..calls import checked_condition
-from ..checks import leading_axes
+from .._core.calls import checked_condition
+from .._core.checks import leading_axes
 from ..models.base import GenerativeModel
 from ..models.flow_map import FlowMap
 from ..nn.mixer import is_image

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from ..kernels import Kernel, LaplaceKernel, LogKernel, RBFKernel, check_groups, group_mmd
+from ..metrics.kernels import Kernel, LaplaceKernel, LogKernel, RBFKernel, check_groups, group_mmd
 from ..models.fields import EulerParameterization, Parameterization
 from ..models.flow_map import FlowMap
 from ..nn.mixer import is_image

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
+from .._core.batching import Rows
 from ..models import fields, solves
 from ..models.base import GenerativeModel, replaced
 from ..models.cnf import ContinuousNormalizingFlow
-from ..models.divergence import Divergence
-from ..rows import Rows
+from ..solvers.divergence import Divergence
 from .draws import read_batch
 from .method import Batch, Loss, Method, Parts
 

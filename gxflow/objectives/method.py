@@ -7,15 +7,15 @@ from typing import Any, ClassVar, NamedTuple
 import equinox as eqx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..checks import Shape
+from .._core.checks import Shape
 from ..distributions import ProbabilityDistribution
 from ..models.base import GenerativeModel
 from ..models.cnf import ContinuousNormalizingFlow
-from ..models.divergence import default_divergence
 from ..models.fields import EDMParameterization, NetField, Parameterization
 from ..models.flow_map import FlowMap
 from ..paths import ConditionalOptimalTransport, Path
-from ..transforms import Transform
+from ..solvers.divergence import default_divergence
+from ..spaces.transforms import Transform
 
 Batch = dict[str, Any]
 Loss = tuple[Float[Array, ""], dict[str, Float[Array, ""]]]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from ..checks import is_key
+from .._core.checks import is_key
 from .registry import lookup, name_of
 
 

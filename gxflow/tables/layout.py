@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Bool, Float, Int
 
-from ..checks import float_dtype
+from .._core.checks import float_dtype
+from ..spaces.transforms import Transform
 from ..storage import register
-from ..transforms import Transform
 from .columns import Column, NumberColumn, TextColumn
 from .frequencies import Regions
 from .inference import check_names

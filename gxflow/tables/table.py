@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, PRNGKeyArray
 
-from ..checks import as_key, check_count
+from .._core.checks import as_key, check_count
 from ..models.flow_map import FlowMap
 from ..storage import register
 from .columns import UNKNOWN, LeftOut, NumberColumn, TextColumn

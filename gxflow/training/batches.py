@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PyTree, UInt32
 
-from ..checks import check_count
+from .._core.checks import check_count
 from .learner import step_keys
 
 _CPU_COPY_LIMIT = 2**30

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from ..checks import check_count
+from .._core.checks import check_count
 from .results import Result
 
 

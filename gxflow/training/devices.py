@@ -10,7 +10,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
-from ..checks import is_key
+from .._core.checks import is_key
 
 AXIS = "batch"
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, UInt32
 
-from ..checks import THREEFRY, as_key, check_count
-from ..frozen import trainable
+from .._core.checks import THREEFRY, as_key, check_count
+from .._core.frozen import trainable
 
 Metrics = dict[str, Float[Array, ""]]
 

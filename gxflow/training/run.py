@@ -10,7 +10,7 @@ import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
 from ..storage import trees
-from . import identity
+from . import resume_check
 from .callbacks import Validation
 from .checkpoints import Checkpoint, RunFolder
 from .devices import Devices
@@ -139,23 +139,23 @@ class Run:
             state, log = self.scan(self.devices.put(state), window, 1)
             return state, float(log["loss"][0])
 
-        measures = identity.probe(self.state, counts, step)
-        platform = identity.platform(self.devices.mesh.size)
+        measures = resume_check.probe(self.state, counts, step)
+        platform = resume_check.platform(self.devices.mesh.size)
         self.probe = {"counts": counts, "measures": measures, "platform": platform}
 
     def difference_from(self, checkpoint: Checkpoint) -> str | None:
         """How this run, not yet begun, differs from the one that wrote the checkpoint."""
         header = checkpoint.header
-        if difference := identity.first_difference(header["identity"], self.identity):
+        if difference := resume_check.first_difference(header["identity"], self.identity):
             return difference
         # A shuffling loader opens with another batch each time, so probe with the saved one.
         saved = checkpoint.part("opening")
         leaves = [saved[name] for name in trees.arrays_of(self.opening)]
         self.opening = jax.tree.unflatten(jax.tree.structure(self.opening), leaves)
-        if difference := identity.opening_difference(self.opening, self.feed.opening):
+        if difference := resume_check.opening_difference(self.opening, self.feed.opening):
             return difference
         self.take_probe(header["probe"]["counts"])
-        return identity.probe_difference(header["probe"], self.probe)
+        return resume_check.probe_difference(header["probe"], self.probe)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         header, like = checkpoint.header, self.devices.local(self.state)

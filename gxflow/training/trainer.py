@@ -13,7 +13,7 @@ import optax
 from jaxtyping import PRNGKeyArray, PyTree
 from tqdm import tqdm
 
-from ..checks import as_key, check_count
+from .._core.checks import as_key, check_count
 from ..storage.files import PathLike, checksum
 from ..storage.trees import arrays_of
 from .batches import Batches
@@ -21,10 +21,10 @@ from .callbacks import Callback, Validation
 from .checkpoints import RunFolder
 from .devices import Devices
 from .feeds import Window, feed_for
-from .identity import CheckpointMismatchError, probe_counts
 from .learner import Learner, Objective
 from .prefetch import prefetch
 from .results import Interrupted, NonFiniteError, Result
+from .resume_check import CheckpointMismatchError, probe_counts
 from .run import Run
 from .scan import LONGEST_SCAN, STREAK_LIMIT
 from .signals import deferred_signals

@@ -10,13 +10,13 @@ import jax
 import optax
 from jaxtyping import PRNGKeyArray
 
-from ..checks import as_key, check_count
+from .._core.checks import as_key, check_count
 from ..distributions import ProbabilityDistribution
-from ..kernels import check_groups
+from ..metrics.kernels import check_groups
 from ..objectives.custom import as_method
 from ..objectives.flow_matching import FlowMatching
 from ..objectives.method import Method
-from ..scaling import Bounds
+from ..spaces.scaling import Bounds
 from ..storage.files import PathLike
 from ..training.batches import Batches
 from ..training.callbacks import Callback

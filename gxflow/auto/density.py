@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from ..checks import as_key, check_count
+from .._core.checks import as_key, check_count
 from ..models import fields
 from ..models.cnf import ContinuousNormalizingFlow
 from ..models.distilled import DistilledDensity, jump_back
-from ..models.divergence import ExactDivergence
-from ..models.lanes import Status
 from ..models.solves import start_log_prob
 from ..nn.resnet import TimeDependentResNet
+from ..solvers.divergence import ExactDivergence
+from ..solvers.lanes import Status
 from ..training.batches import Batches
 from ..training.trainer import Trainer
 from .plan import Plan, default_optimizer

@@ -1,26 +1,21 @@
-"""Pictures. Each function returns the Matplotlib figure or axes that it drew."""
+"""Plots of points, densities and losses."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
-from jaxtyping import ArrayLike, PRNGKeyArray, UInt8
+from jaxtyping import ArrayLike
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from PIL import Image
 
-from .paths import Path
-from .storage.files import PathLike, atomic_write
-from .training.callbacks import Callback
-from .training.results import Result
+from ..paths import Path
 
 _DATA, _MODEL = "0.55", "tab:blue"
 
 
-def _axes(ax: Axes | None, size: tuple[float, float] = (4, 4)) -> Axes:
+def axes_or_new(ax: Axes | None, size: tuple[float, float] = (4, 4)) -> Axes:
     return plt.subplots(figsize=size, layout="constrained")[1] if ax is None else ax
 
 
@@ -42,7 +37,7 @@ def _extent(values: np.ndarray) -> tuple[float, float]:
 
 def samples(x: ArrayLike, color: ArrayLike | None = None, *, ax: Axes | None = None) -> Axes:
     """A scatter plot of 2-D points, coloured by a value such as their density."""
-    x, ax = _points(x), _axes(ax)
+    x, ax = _points(x), axes_or_new(ax)
     size = float(np.clip(1e4 / len(x), 0.5, 12))
     ax.scatter(
         *x.T, c=None if color is None else np.asarray(color), s=size, linewidths=0, rasterized=True
@@ -63,7 +58,7 @@ def density(
     around = model.sample(jax.random.key(0), 2000, cond=cond) if around is None else around
     ranges = [_extent(column) for column in _points(around).T]  # pyright: ignore[reportArgumentType]
     grid = np.stack(np.meshgrid(*(np.linspace(*ends, resolution) for ends in ranges)), -1)
-    ax = _axes(ax)
+    ax = axes_or_new(ax)
     values = np.exp(model.log_prob(grid, cond=cond))
     ax.imshow(values, origin="lower", extent=(*ranges[0], *ranges[1]), aspect="auto")
     return ax
@@ -90,7 +85,7 @@ def path(path: Path, x0: Any, x1: Any, ts: Sequence[float] | Any, noise: Any = N
 
 def loss(history: Mapping[str, np.ndarray], *, ax: Axes | None = None) -> Axes:
     """The training loss with its running mean, and any validation scores on a second axis."""
-    ax, steps, values = _axes(ax, (6, 3)), history["step"], history["loss"]
+    ax, steps, values = axes_or_new(ax, (6, 3)), history["step"], history["loss"]
     window = max(len(values) // 100, 1)
     ax.plot(steps, values, color=_MODEL, alpha=0.2, linewidth=0.5)
     ax.plot(
@@ -149,64 +144,3 @@ def corner(samples: Any, data: Any = None, names: Sequence[str] | None = None) -
         ax.tick_params(left=column < row, labelleft=column == 0 < row)
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="upper right")
     return figure
-
-
-def tile(images: ArrayLike, columns: int | None = None) -> UInt8[np.ndarray, "height width ..."]:
-    """Images joined into one. uint8 stays as it is; floats are stretched to 0..255."""
-    images = np.asarray(images)
-    images = images[..., 0] if images.ndim == 4 and images.shape[-1] == 1 else images
-    if not (images.ndim == 3 or (images.ndim == 4 and images.shape[-1] in (3, 4))):
-        raise ValueError(
-            f"Pass images of shape (n, height, width) or (n, height, width, 3), not {images.shape}."
-        )
-    if images.dtype != np.uint8:
-        images = np.interp(images, np.nanquantile(images, [0.001, 0.999]), [0, 255])
-        images = np.nan_to_num(images).astype(np.uint8)
-    columns = columns or math.ceil(math.sqrt(len(images)))
-    images = np.concatenate(
-        [images, np.zeros_like(images, shape=(-len(images) % columns, *images.shape[1:]))]
-    )
-    return np.vstack(
-        [np.hstack(list(row)) for row in images.reshape(-1, columns, *images.shape[1:])]
-    )
-
-
-def grid(images: ArrayLike, columns: int | None = None, *, ax: Axes | None = None) -> Axes:
-    """A grid of images."""
-    picture = tile(images, columns)
-    ax = _axes(ax, (5, 5 * picture.shape[0] / picture.shape[1] + 0.3))
-    ax.imshow(picture, cmap="gray", vmin=0, vmax=255)
-    ax.set_axis_off()
-    return ax
-
-
-class Animation:
-    """Grids sampled from fixed noise at each stage of training, joined into a GIF.
-
-    Pass `animation.callback(every=...)` to training. The file is rewritten after each frame, and
-    the grids are kept in `frames`.
-    """
-
-    def __init__(
-        self,
-        path: PathLike,
-        *,
-        key: PRNGKeyArray,
-        n: int = 100,
-        cond: ArrayLike | None = None,
-        columns: int | None = None,
-    ) -> None:
-        self.path, self.key, self.cond, self.columns = path, key, cond, columns
-        self.n = n if cond is None or not np.ndim(cond) else len(np.asarray(cond))
-        self.frames: list[np.ndarray] = []
-
-    def callback(self, every: int) -> Callback:
-        return Callback(self.add_frame, every)
-
-    def add_frame(self, result: Result) -> None:
-        self.frames.append(
-            tile(result.model.sample(self.key, self.n, cond=self.cond), self.columns)
-        )
-        first, *rest = map(Image.fromarray, self.frames)
-        with atomic_write(self.path) as file:
-            first.save(file, "GIF", save_all=True, append_images=rest, duration=200, loop=0)

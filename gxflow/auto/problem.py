@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..checks import Shape, float_dtype
+from .._core.checks import Shape, float_dtype
 from ..objectives.method import Parts
 
 

@@ -7,15 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import scaling
-from ..calls import checked_condition
-from ..checks import as_numbers, check_finite, device_floats
+from .._core.calls import checked_condition
+from .._core.checks import as_numbers, check_finite, device_floats
 from ..distributions import EmpiricalDistribution, ProbabilityDistribution
 from ..models.base import GenerativeModel
 from ..models.fields import Encoder, FixedMask
 from ..nn.mixer import is_image
 from ..objectives.method import Method, Parts
-from ..transforms import Chain, ConstantColumns, Pixels, Transform
+from ..spaces import scaling
+from ..spaces.transforms import Chain, ConstantColumns, Pixels, Transform
 from .problem import Problem
 
 _FEWEST_PIXELS = 16

@@ -6,14 +6,14 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from ..checks import as_key
+from .._core.checks import as_key
 from ..couplings import Paired
 from ..models.cnf import ContinuousNormalizingFlow
 from ..models.flow_map import FlowMap
 from ..objectives.distillation import Distillation
 from ..objectives.flow_matching import FlowMatching
 from ..paths import ConditionalOptimalTransport
-from .fit import train
+from .train import train
 
 
 def reflow(

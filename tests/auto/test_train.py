@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import gxflow as gx
-from gxflow.fitting.plan import Plan, default_optimizer
+from gxflow.auto.plan import Plan, default_optimizer
 
 NORMAL = np.random.default_rng(0).normal(size=(4000, 2))
 

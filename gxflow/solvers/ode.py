@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from ..checks import check_count
-from ..rows import Rows
+from .._core.batching import Rows
+from .._core.checks import check_count
 from ..storage import register
 from .lanes import FIRST_STEP, Status, solve_in_lanes
 

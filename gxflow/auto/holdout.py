@@ -12,8 +12,8 @@ from jaxtyping import PRNGKeyArray
 
 from ..distributions import ProbabilityDistribution
 from ..models.cnf import ContinuousNormalizingFlow
-from ..models.divergence import ExactDivergence, Hutchinson
 from ..objectives.method import Method
+from ..solvers.divergence import ExactDivergence, Hutchinson
 from ..training.callbacks import Validation
 
 Data = dict[str, np.ndarray]

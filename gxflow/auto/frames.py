@@ -6,15 +6,15 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .. import scaling
-from ..checks import float_dtype
+from .._core.checks import float_dtype
 from ..objectives.method import Method, Parts
+from ..spaces import scaling
+from ..spaces.transforms import Chain, ConstantColumns, Dequantize, Identity, Transform
 from ..tables.columns import NumberColumn
 from ..tables.frequencies import Frequencies, Regions
 from ..tables.inference import infer_columns, plain_name
 from ..tables.layout import Cells, FilledCells, Layout, RowEncoder
 from ..tables.table import Table
-from ..transforms import Chain, ConstantColumns, Dequantize, Identity, Transform
 from .problem import Problem
 
 

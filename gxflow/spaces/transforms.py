@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from .checks import device_floats
-from .frozen import Frozen
-from .storage import register
+from .._core.checks import device_floats
+from .._core.frozen import Frozen
+from ..storage import register
 
 
 class Transform(Frozen):

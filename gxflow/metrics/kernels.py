@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from .checks import as_numbers, check_count, is_concrete
+from .._core.checks import as_numbers, check_count, is_concrete
 
 
 class Kernel(eqx.Module):

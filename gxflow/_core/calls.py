@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from .batching import Rows, block_width, over_rows
 from .checks import (
     Shape,
     ShapeLike,
@@ -23,7 +24,6 @@ from .checks import (
     is_concrete,
     leading_axes,
 )
-from .rows import Rows, block_width, over_rows
 
 
 def call(

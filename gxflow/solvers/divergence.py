@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..checks import Shape, check_count
+from .._core.batching import in_blocks
+from .._core.checks import Shape, check_count
+from ..models import fields
+from ..models.fields import Code, Field, NetField
 from ..nn.resnet import Sandwich, TimeDependentResNet
-from ..rows import in_blocks
+from ..spaces.transforms import Transform
 from ..storage import register
-from ..transforms import Transform
-from . import fields
-from .fields import Code, Field, NetField
 
 # Tangents pushed through the net at once, which bounds the memory for large samples.
 _TANGENTS = 64

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .checks import float_dtype
+from .._core.checks import float_dtype
 from .transforms import Asinh, Bounded, Chain, ConstantColumns, Standardize, Transform
 
 Bounds = tuple[Any, Any]

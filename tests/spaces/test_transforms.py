@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 import gxflow as gx
-from gxflow.scaling import fit_columns
-from gxflow.transforms import Asinh
+from gxflow.spaces.scaling import fit_columns
+from gxflow.spaces.transforms import Asinh
 
 INF = np.inf
 BOUNDED = gx.Bounded([0, 2, -INF, -INF], [1, INF, -3, INF], unit=2.0)

@@ -3,7 +3,7 @@ import io
 import pandas as pd
 import pytest
 
-from gxflow.tables.csv_files import CsvOptions, read_csv, write_csv
+from gxflow.cli.csv_files import CsvOptions, read_csv, write_csv
 
 CLEAN = "name,size,count\nNone,1.5,3\nfir,2.25,\nfir,3.0,5\n"
 

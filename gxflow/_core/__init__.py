@@ -1,0 +1,1 @@
+"""Batching and checks, which users never see."""

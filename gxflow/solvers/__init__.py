@@ -1,0 +1,1 @@
+"""ODE, SDE and few-step solvers, and divergences. They take plain functions and arrays."""

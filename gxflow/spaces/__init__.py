@@ -1,0 +1,1 @@
+"""What a sample or a condition is: its units and its geometry."""
