@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import io
 import urllib.request
 from pathlib import Path
 from typing import Literal
@@ -18,9 +17,8 @@ from ._core.checks import as_numbers, leading_axes
 from .storage.files import PathLike, atomic_write
 
 MNIST_URL = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/mnist.npz"
-# Of the four arrays' bytes, so that it does not depend on how the archive was packed.
-MNIST_SHA256 = "06b0d1f124c4e5fa796686ade41a9b778edacc8622f2195a352ef479ad44fc16"
-_MNIST_ARRAYS = ("x_train", "y_train", "x_test", "y_test")
+# The file's hash as Keras publishes it.
+MNIST_SHA256 = "731c5ac602752760c8e48fbffcf8c3b850d9dc2a2aedcf2cc48468fc17b673d1"
 
 _ROLL_NOISE = 0.5
 _ROLL_POINTS = 1024
@@ -122,9 +120,7 @@ def _download_mnist(path: Path) -> None:
     try:
         with urllib.request.urlopen(MNIST_URL, timeout=30) as response:
             content = response.read()
-        with np.load(io.BytesIO(content)) as archive:
-            digest = hashlib.sha256(b"".join(archive[name].tobytes() for name in _MNIST_ARRAYS))
-        if digest.hexdigest() != MNIST_SHA256:
+        if hashlib.sha256(content).hexdigest() != MNIST_SHA256:
             raise ValueError("its checksum is wrong")
     except Exception as error:
         raise OSError(

@@ -115,6 +115,9 @@ class Gaussian(ProbabilityDistribution, Frozen):
     def log_prob_one(self, x: Array, cond: None) -> Float[Array, ""]:
         return jnp.sum(jax.scipy.stats.norm.logpdf(x, self.mean, self.scale))
 
+    def location_and_scale(self) -> tuple[Array, Array]:
+        return self.mean, self.scale
+
 
 @register
 class EmpiricalDistribution(ProbabilityDistribution, Frozen):

@@ -46,7 +46,7 @@ def test_mnist_is_checked_then_cached(tmp_path, monkeypatch):
     monkeypatch.setattr(gx.datasets.platformdirs, "user_cache_path", lambda name: tmp_path / name)
     with pytest.raises(OSError, match="checksum"):
         gx.datasets.mnist()
-    digest = hashlib.sha256(2 * (images.tobytes() + labels.tobytes())).hexdigest()
+    digest = hashlib.sha256(remote.read_bytes()).hexdigest()
     monkeypatch.setattr(gx.datasets, "MNIST_SHA256", digest)
     np.testing.assert_array_equal(gx.datasets.mnist()[1], labels)
     remote.unlink()

@@ -61,6 +61,9 @@ class Standardize(Transform):
     def log_slope(self, z: Array) -> Array:
         return jnp.broadcast_to(jnp.log(self.scale), z.shape)
 
+    def location_and_scale(self) -> tuple[Array, Array]:
+        return self.shift, self.scale
+
 
 @register
 class Asinh(Transform):
@@ -77,6 +80,9 @@ class Asinh(Transform):
 
     def log_slope(self, z: Array) -> Array:
         return jnp.log(self.width / 2) + jnp.logaddexp(z, -z)
+
+    def location_and_scale(self) -> tuple[Array, Array]:
+        return self.center, self.width
 
 
 @register
@@ -120,6 +126,12 @@ class Bounded(Transform):
         span = jnp.where(has_low & has_high, high - low, 1)
         between = jnp.log(span) + log_odds - 2 * jax.nn.softplus(log_odds)
         return jnp.select([has_low & has_high, has_low, has_high], [between, log_odds, -log_odds])
+
+    def location_and_scale(self) -> tuple[Array, Array]:
+        has_low, has_high, low, high = self._sides()
+        location = jnp.where(has_low, low, high)
+        distance = jnp.where(has_low, self.unit, 1 / self.unit)
+        return location, jnp.where(has_low & has_high, high - low, distance)
 
     def _sides(self) -> tuple[Array, Array, Array, Array]:
         has_low, has_high = jnp.isfinite(self.low), jnp.isfinite(self.high)

@@ -49,7 +49,7 @@ def load(path: PathLike, *, like: PyTree = None) -> Any:
     extra = {}
     for name, items in named.items():
         # Lambdas share a name, so only their order tells them apart.
-        if json.dumps(description).count(json.dumps({"function": name})) == len(items):
+        if json.dumps(description).count(json.dumps({"function": name})[:-1]) == len(items):
             extra[name] = iter(items)
         elif len(set(map(id, items))) == 1 and not name.endswith("<lambda>"):
             extra[name] = itertools.repeat(items[0])

@@ -1,8 +1,11 @@
 """The classes and functions that a model file may name. Loading imports nothing else."""
 
+import contextlib
 import functools
 import importlib
 import inspect
+import sys
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -10,20 +13,24 @@ import equinox as eqx
 
 T = TypeVar("T", bound=Callable)
 
-_registered: dict[str, Any] = {}
+# For each name, its items by their origins, the newest last.
+_registered: dict[str, dict[tuple[str, str], Any]] = {}
 
 
 def register(item: T) -> T:
     """Let `load` rebuild models that hold this Equinox module class, or this function.
 
-    It works as a decorator. Files know the item by its qualified name, without its module,
-    so a class saved from a script or a notebook loads after it moves into a package.
+    It works as a decorator. Files know the item by its qualified name, so a class saved from a
+    script or a notebook loads after it moves into a package. Items that share a name are told
+    apart by their modules and their code.
     """
     if not callable(item) or (isinstance(item, type) and not issubclass(item, eqx.Module)):
         raise TypeError(f"`register` takes an Equinox module class or a function, not {item!r}.")
     if "<lambda>" in item.__qualname__:
         raise TypeError("A lambda has no name to be saved under. Define it with `def`.")
-    _registered[name_of(item)] = item
+    namesakes, origin = _registered.setdefault(name_of(item), {}), _origin(item)
+    namesakes.pop(origin, None)
+    namesakes[origin] = item
     return cast(T, item)
 
 
@@ -38,12 +45,50 @@ def name_of(item: Any) -> str:
     return own_name
 
 
-def lookup(name: str) -> Any:
-    """The item called `name`, or None."""
+def origin_of(item: Any) -> list[str] | None:
+    """What tells a user's item from others of its name."""
+    is_known = name_of(item).startswith(("gxflow.", "jax.", "equinox.", "diffrax."))
+    return None if is_known else list(_origin(item))
+
+
+def _origin(item: Any) -> tuple[str, str]:
+    """The item's module, and a digest of its code and of the plain values that this encloses."""
+    parts = []
+    methods = [getattr(item, name, None) for name in vars(item)] if isinstance(item, type) else []
+    for function in methods or [item]:
+        if inspect.isfunction(function):
+            code = function.__code__
+            values = list(code.co_consts)
+            for cell in function.__closure__ or ():
+                with contextlib.suppress(ValueError):  # a name that is not bound yet
+                    values.append(cell.cell_contents)
+            parts += [code.co_code, code.co_names]
+            parts += [value for value in values if isinstance(value, int | float | str)]
+    return getattr(item, "__module__", None) or "", f"{zlib.crc32(repr(parts).encode()):08x}"
+
+
+def lookup(name: str, origin: list[str] | None = None) -> Any:
+    """The item that was saved as `name`, or None."""
     if name not in _registered and name.startswith("gxflow."):
         # Public names are lazy, and a class registers itself when its module loads.
         getattr(importlib.import_module("gxflow"), name.removeprefix("gxflow."), None)
-    return _registered.get(name) or _library().get(name)
+    if name not in _registered:
+        return _library().get(name)
+    module, digest = origin or ("", "")
+    namesakes = _registered[name]
+    best = max(reversed(namesakes), key=lambda known: (known[0] == module, known[1] == digest))
+    if best[0] == module or best[1] == digest:
+        return namesakes[best]
+    if module != "__main__" and hasattr(sys.modules.get(module), name):
+        # The original is still where it was, so a namesake elsewhere is not it.
+        original = getattr(sys.modules[module], name)
+        return original if original in namesakes.values() else None
+    if len(modules := sorted({known[0] for known in namesakes})) > 1:
+        raise ValueError(
+            f"The file holds a `{name}`, and the modules {modules} each registered one. "
+            "Pass `like=` a model, or the part of one, that holds the right one."
+        )
+    return namesakes[best]
 
 
 @functools.cache

@@ -13,7 +13,10 @@ import numpy as np
 from jaxtyping import PyTree
 
 from .._core.checks import is_key
-from .registry import lookup, name_of
+from .files import DamagedFileError
+from .registry import lookup, name_of, origin_of
+
+_USE_64_BITS = "Enable 64 bits: jax.config.update('jax_enable_x64', True) or JAX_ENABLE_X64=1."
 
 
 class UnregisteredError(ValueError):
@@ -30,18 +33,23 @@ def _name(path: tuple) -> str:
     return jax.tree_util.keystr(path).lstrip(".") or "value"
 
 
-def arrays_of(tree: PyTree) -> dict[str, np.ndarray]:
-    """The tree's arrays on the host, named by their paths."""
+def leaves_of(tree: PyTree) -> dict[str, Any]:
+    """The tree's arrays where they are, named by their paths."""
     return {
-        _name(path): np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+        _name(path): jax.random.key_data(leaf) if is_key(leaf) else leaf
         for path, leaf in jax.tree.leaves_with_path(tree)
         if eqx.is_array(leaf)
     }
 
 
+def arrays_of(tree: PyTree) -> dict[str, np.ndarray]:
+    """The same, on the host."""
+    return {name: np.asarray(leaf) for name, leaf in leaves_of(tree).items()}
+
+
 def fill(like: PyTree, arrays: dict[str, np.ndarray]) -> PyTree:
     """`like`, with its arrays replaced by those of the same names."""
-    expected = {name: array.shape for name, array in arrays_of(like).items()}
+    expected = {name: array.shape for name, array in leaves_of(like).items()}
     found = {name: array.shape for name, array in arrays.items()}
     for name in sorted(expected.keys() | found.keys()):
         if expected.get(name) != found.get(name):
@@ -53,16 +61,17 @@ def fill(like: PyTree, arrays: dict[str, np.ndarray]) -> PyTree:
     def replace(path: tuple, leaf: Any) -> Any:
         return _restore(arrays[_name(path)], _kind(leaf)) if eqx.is_array(leaf) else leaf
 
-    return jax.tree.map_with_path(replace, like)
+    return _checked_resolution(jax.tree.map_with_path(replace, like), arrays)
 
 
 def describe(tree: PyTree, named: dict[str, list] | None = None) -> Any:
     """The tree as JSON values. Each class and function met is added to `named`."""
     named = {} if named is None else named
 
-    def mention(item: Any) -> str:
+    def mention(kind: str, item: Any) -> dict[str, Any]:
         named.setdefault(name_of(item), []).append(item)
-        return name_of(item)
+        origin = origin_of(item)
+        return {kind: name_of(item)} | ({"origin": origin} if origin else {})
 
     def walk(node: Any) -> Any:
         if node is None or type(node) in (bool, int, float, str):
@@ -72,8 +81,8 @@ def describe(tree: PyTree, named: dict[str, list] | None = None) -> Any:
         if isinstance(node, _Slot):
             return {"array": node.name, "shape": list(node.array.shape), **_kind(node.array)}
         if isinstance(node, eqx.Module):
-            fields = {f.name: walk(getattr(node, f.name, None)) for f in dataclasses.fields(node)}
-            return {"class": mention(type(node)), "fields": fields}
+            fields = {name: walk(value) for name, value in _fields(node).items()}
+            return {**mention("class", type(node)), "fields": fields}
         if type(node) is list:
             return [walk(item) for item in node]
         if type(node) is tuple:
@@ -84,7 +93,7 @@ def describe(tree: PyTree, named: dict[str, list] | None = None) -> Any:
             return {"dtype": node.name}
         if type(node) is functools.partial:
             return {"partial": walk([node.func, node.args, node.keywords])}
-        return {"function": mention(node)} if callable(node) else {"object": name_of(node)}
+        return mention("function", node) if callable(node) else {"object": name_of(node)}
 
     def slot(path: tuple, leaf: Any) -> Any:
         return _Slot(_name(path), leaf) if eqx.is_array(leaf) else leaf
@@ -92,11 +101,35 @@ def describe(tree: PyTree, named: dict[str, list] | None = None) -> Any:
     return walk(jax.tree.map_with_path(slot, tree))
 
 
+def _fields(module: eqx.Module) -> dict[str, Any]:
+    """Of diffrax's fields, whose names it may change, only those that the user has set."""
+    is_diffrax = any(base.__module__.startswith("diffrax.") for base in type(module).__mro__)
+    return {
+        field.name: getattr(module, field.name, None)
+        for field in dataclasses.fields(module)
+        if not (is_diffrax and getattr(module, field.name, None) is field.default)
+    }
+
+
 def rebuild(description: Any, arrays: dict[str, np.ndarray], extra: dict[str, Iterator]) -> PyTree:
     """The inverse of `describe`. A name is the next of its `extra` items, or a registered one."""
 
-    def resolve(name: str) -> Any:
-        item = next(extra[name]) if name in extra else lookup(name)
+    restored: dict[str, Any] = {}
+
+    def restore(name: str, node: dict[str, Any]) -> Any:
+        if name not in arrays:
+            raise DamagedFileError(f"The file lacks its array `{name}`. Restore it from a copy.")
+        if name not in restored:  # however often a file names an array, it is held once
+            restored[name] = _restore(arrays[name], node)
+        if list(restored[name].shape) != node.get("shape"):
+            raise DamagedFileError(
+                f"The file declares the shape {node.get('shape')} for `{name}`, but holds "
+                f"{list(restored[name].shape)}. Restore it from a copy."
+            )
+        return restored[name]
+
+    def resolve(name: str, node: dict[str, Any]) -> Any:
+        item = next(extra[name]) if name in extra else lookup(name, node.get("origin"))
         if item is None:
             raise UnregisteredError(
                 f"The file holds a `{name}`, which gxflow does not know. Call `gx.register` on it "
@@ -109,9 +142,10 @@ def rebuild(description: Any, arrays: dict[str, np.ndarray], extra: dict[str, It
             case list():
                 return [walk(item) for item in node]
             case {"array": name}:
-                return _restore(arrays[name], node)
+                return restore(name, node)
             case {"class": name, "fields": fields}:
-                return _instance(resolve(name), {key: walk(item) for key, item in fields.items()})
+                cls = resolve(name, node)
+                return _instance(cls, {key: walk(item) for key, item in fields.items()})
             case {"tuple": items}:
                 return tuple(walk(items))
             case {"dict": items}:
@@ -119,7 +153,7 @@ def rebuild(description: Any, arrays: dict[str, np.ndarray], extra: dict[str, It
             case {"dtype": name}:
                 return jnp.dtype(name)
             case {"function": name}:
-                return resolve(name)
+                return resolve(name, node)
             case {"partial": parts}:
                 function, arguments, keywords = walk(parts)
                 return functools.partial(function, *arguments, **keywords)
@@ -130,23 +164,44 @@ def rebuild(description: Any, arrays: dict[str, np.ndarray], extra: dict[str, It
                 )
         return node
 
-    return walk(description)
+    return _checked_resolution(walk(description), arrays)
 
 
 def _instance(cls: Any, fields: dict[str, Any]) -> eqx.Module:
     if not (isinstance(cls, type) and issubclass(cls, eqx.Module)):
         raise ValueError(f"The file uses `{name_of(cls)}` as a module class, which it is not.")
+    for field in dataclasses.fields(cls):  # a field added since takes its default
+        if field.name not in fields and field.default is not dataclasses.MISSING:
+            fields[field.name] = field.default
+        elif field.name not in fields and field.default_factory is not dataclasses.MISSING:
+            fields[field.name] = field.default_factory()
     expected = {field.name for field in dataclasses.fields(cls)}
     if expected != fields.keys():
         raise ValueError(
             f"`{cls.__name__}` has changed since the file was written, in the fields "
-            f"{sorted(expected ^ fields.keys())}. Load it with the definition that saved it."
+            f"{sorted(expected ^ fields.keys())}. Give each new field a default, or load it with "
+            "the definition that saved it."
         )
     # As when JAX unflattens a module: the fields are set without running __init__.
     instance = object.__new__(cls)
     for name, value in fields.items():
         object.__setattr__(instance, name, value)
     return instance
+
+
+def _checked_resolution(tree: PyTree, arrays: dict[str, np.ndarray]) -> PyTree:
+    """Refuse to round a model to float32 if that cannot resolve a scale beside its location."""
+    if jax.enable_x64.value or not any(array.dtype == np.float64 for array in arrays.values()):
+        return tree
+    for part in jax.tree.leaves(tree, lambda node: hasattr(node, "location_and_scale")):
+        if hasattr(part, "location_and_scale"):
+            location, scale = np.abs(np.broadcast_arrays(*part.location_and_scale()))
+            if (lost := np.finfo(np.float32).eps * location > 1e-3 * scale).any():
+                raise ValueError(
+                    f"The model has a scale of {scale[lost][0]:.3g} around "
+                    f"{location[lost][0]:.3g}, which float32 cannot resolve. {_USE_64_BITS}"
+                )
+    return tree
 
 
 def _kind(array: Any) -> dict[str, Any]:
@@ -163,8 +218,7 @@ def _restore(array: np.ndarray, kind: dict[str, Any]) -> Any:
     with np.errstate(over="ignore"):
         held = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
     if held.dtype != array.dtype:
-        remedy = "Enable 64 bits: jax.config.update('jax_enable_x64', True) or JAX_ENABLE_X64=1."
         if not np.allclose(held, array, rtol=1e-6 * (held.dtype.kind == "f"), equal_nan=True):
-            raise ValueError(f"The file holds numbers that {held.dtype} cannot. {remedy}")
-        warnings.warn(f"The file's 64-bit arrays are rounded. {remedy}", RuntimeWarning, 1)
+            raise ValueError(f"The file holds numbers that {held.dtype} cannot. {_USE_64_BITS}")
+        warnings.warn(f"The file's 64-bit arrays are rounded. {_USE_64_BITS}", RuntimeWarning, 1)
     return jax.device_put(held)

@@ -1,4 +1,7 @@
+import errno
 import functools
+import os
+import stat
 
 import equinox as eqx
 import jax
@@ -66,7 +69,7 @@ def test_a_users_class_needs_like_or_registering(path, key):
         (lambda data: data.replace(b"12345", b"12346"), "checksum"),
         (lambda data: safetensors.numpy.save({"a": np.ones(2)}), "not one written by gxflow"),
         (
-            lambda data: data.replace(b'"gxflow_format":"1"', b'"gxflow_format":"9"'),
+            lambda data: data.replace(b'"gxflow_format":"2"', b'"gxflow_format":"9"'),
             "Upgrade gxflow",
         ),
     ],
@@ -128,3 +131,88 @@ def test_lambdas_are_matched_by_their_order(path, key):
     np.testing.assert_array_equal(loaded(jnp.ones(2)), net(key)(jnp.ones(2)))
     with pytest.raises(ValueError, match="does not know"):
         gx.load(path, like=eqx.nn.Lambda(lambda x: x))
+
+
+def scaler(factor, module="nets"):
+    class Scaler(eqx.Module):
+        __module__ = module
+
+        def __call__(self, x):
+            return factor * x
+
+    return gx.register(Scaler)()
+
+
+def test_classes_that_share_a_name_each_come_back(path):
+    gx.save(path, [scaler(2), scaler(3), scaler(5, "other_nets")])
+    scaler(7)
+    assert [net(1) for net in gx.load(path)] == [2, 3, 5]
+
+
+def test_a_name_that_could_mean_two_classes_is_refused(path):
+    name = type(scaler(2)).__qualname__
+    scaler(3, "other_nets")
+    files.write(path, {"kind": "model", "model": {"class": name, "fields": {}}}, {})
+    with pytest.raises(ValueError, match="each registered one"):
+        gx.load(path)
+
+
+def test_a_class_can_gain_a_field_with_a_default(path):
+    @gx.register
+    class Growing(eqx.Module):
+        size: int
+        gain: float = 2.0
+        tags: list = eqx.field(default_factory=list)
+
+    described = {"class": Growing.__qualname__, "fields": {"size": 3}}
+    files.write(path, {"kind": "model", "model": described}, {})
+    assert gx.load(path) == Growing(3)
+    files.write(path, {"kind": "model", "model": described | {"fields": {}}}, {})
+    with pytest.raises(ValueError, match=r"\['size'\]"):
+        gx.load(path)
+
+
+def test_files_do_not_hold_diffraxs_field_names(path, key):
+    flow = gx.ContinuousNormalizingFlow(gx.TimeDependentResNet(2, key=key), 2)
+    gx.save(path, flow)
+    assert b"scan_kind" not in path.read_bytes()
+    assert b"checkpoints" not in path.read_bytes()
+    assert eqx.tree_equal(gx.load(path), flow)
+
+
+def test_declared_arrays_are_checked_and_held_once(path):
+    def load(*nodes):
+        files.write(path, {"kind": "model", "model": list(nodes)}, {"a": np.ones(4, "f4")})
+        return gx.load(path)
+
+    assert len({id(a) for a in load(*[{"array": "a", "shape": [4]}] * 1000)}) == 1
+    with pytest.raises(gx.DamagedFileError, match="declares the shape"):
+        load({"array": "a", "shape": [2, 2]})
+    with pytest.raises(gx.DamagedFileError, match="lacks its array `b`"):
+        load({"array": "b", "shape": [4]})
+
+
+@pytest.mark.filterwarnings("ignore:The file's 64-bit")
+def test_a_model_that_float32_cannot_resolve_is_refused(path, key):
+    x = 1e9 + 0.01 * np.random.default_rng(0).normal(size=(100, 1))
+    with jax.enable_x64():
+        gx.save(path, gx.train(x, key=key, steps=1, progress=False))
+        assert gx.load(path).sample(key, 1000).std() == pytest.approx(0.01, rel=0.2)
+    with pytest.raises(ValueError, match="float32 cannot resolve"):
+        gx.load(path)
+
+
+def test_saving_keeps_a_files_permissions(path):
+    path.touch(0o600)
+    gx.save(path, 1)
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_folder_that_cannot_be_synced_still_takes_files(path, monkeypatch):
+    def sync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", sync)
+    gx.save(path, 1)
+    assert gx.load(path) == 1
