@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import jax
 import pytest
@@ -29,3 +30,9 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def as_if_on_a_gpu():
+    """A context in which gxflow takes a GPU's defaults, whatever it runs on."""
+    return lambda: mock.patch.object(jax, "default_backend", lambda: "gpu")

@@ -62,6 +62,8 @@ def as_numbers(value: Any, name: str) -> Any:
     """A NumPy array, or a JAX array where the value is traced."""
     if is_tracing() and not isinstance(value, np.ndarray):
         return jnp.asarray(value)
+    if np.ma.is_masked(value):  # what lies under a mask is a placeholder, such as -9999
+        value = value.astype(float).filled(np.nan)
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -107,5 +109,24 @@ def check_finite(array: np.ndarray, name: str) -> None:
         place = f"row {row}" + (f", column {', '.join(map(str, column))}" if column else "")
         raise ValueError(
             f"`{name}` holds {array[first]} at {place} ({bad.sum()} such values in all). "
-            "Drop or fill those rows, or pass a data frame, whose empty cells are modelled."
+            "Masked values count as NaN. Drop or fill those rows, or pass a data frame, "
+            "whose empty cells are modelled."
         )
+
+
+def as_weights(weights: Any, rows: int) -> np.ndarray:
+    """One weight for each row, in float64 and with a largest of 1."""
+    weights = as_numbers(weights, "weights").astype(float)
+    if weights.shape != (rows,):
+        raise ValueError(
+            f"`weights` has shape {weights.shape}, but there are {rows} rows. Give one for each."
+        )
+    if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
+        raise ValueError(
+            f"`weights` holds {weights[bad][0]} at row {bad.argmax()} ({bad.sum()} such values in "
+            "all). Weights must be finite and at least 0; for log weights, pass "
+            "np.exp(log_weights - log_weights.max())."
+        )
+    if not weights.any():
+        raise ValueError("`weights` are all zero. Give some rows a positive weight.")
+    return weights / weights.max()

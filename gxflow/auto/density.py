@@ -19,7 +19,8 @@ from ..solvers.divergence import ExactDivergence
 from ..solvers.lanes import Status
 from ..training.batches import Batches
 from ..training.trainer import Trainer
-from .plan import Plan, default_optimizer
+from .muon import Muon
+from .plan import Plan
 from .refit import own_pairs
 
 _HELD_OUT = 2000
@@ -82,7 +83,7 @@ def distill_density(
         _new_net(flow, plan, kept[1], net_key),
         objective,
         Batches(data, plan.batch_size),
-        default_optimizer(plan, steps),
+        Muon(plan.muon_rate, plan.adam_rate, steps),
         steps=steps,
         key=train_key,
     )

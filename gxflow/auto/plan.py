@@ -4,18 +4,13 @@ import dataclasses
 import math
 from typing import Any
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
-import optax
-from jaxtyping import PRNGKeyArray, PyTree
+from jaxtyping import PRNGKeyArray
 
 from ..nn.mixer import PatchMixer, is_image
 from ..nn.resnet import TimeDependentResNet
 from ..objectives.method import Method
+from ..storage.migrations import FORMAT_VERSION
 from .problem import Problem
-
-_SMALLEST_FOR_MUON = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +24,7 @@ class Plan:
     muon_rate: float
     adam_rate: float
     compute_dtype: str | None = None
+    version: int = FORMAT_VERSION  # of the file format, when the run began
 
 
 def choose_plan(problem: Problem, method: Method, backend: str) -> Plan:
@@ -80,34 +76,3 @@ def default_net(plan: Plan, problem: Problem, times: int, key: PRNGKeyArray) -> 
     if is_image(problem.parts.shape):
         return PatchMixer(**shared)
     return TimeDependentResNet(hidden=2 * plan.width, **shared)
-
-
-def default_optimizer(plan: Plan, steps: int, scale: float = 1.0) -> optax.GradientTransformation:
-    """Muon on the hidden matrices and Adam on the rest; a short warm-up, then linear decay to 0."""
-    warmup = min(50, steps // 10)
-
-    def schedule(count: Any) -> Any:
-        return scale * jnp.minimum((count + 1) / (warmup + 1), 1 - count / steps)
-
-    def labels(weights: PyTree) -> PyTree[str]:
-        def label(weight: jax.Array) -> str:
-            is_hidden = weight.ndim == 2 and min(weight.shape) >= _SMALLEST_FOR_MUON
-            return "muon" if is_hidden else "adam"
-
-        return jax.tree.map(label, weights)
-
-    parts: dict = {
-        "muon": optax.contrib.muon(plan.muon_rate, muon_weight_dimension_numbers=_matrix_axes),
-        "adam": optax.adam(plan.adam_rate, b2=0.99),
-    }
-    return optax.chain(optax.partition(parts, labels), optax.scale_by_schedule(schedule))
-
-
-def _matrix_axes(weights: PyTree) -> PyTree:
-    """Muon scales a matrix by its outputs over its inputs, and Equinox puts the outputs first."""
-
-    def axes(node: Any) -> Any:
-        order = (1, 0) if isinstance(node, eqx.nn.Linear) else (0, 1)
-        return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(*order), node)
-
-    return jax.tree.map(axes, weights, is_leaf=lambda node: isinstance(node, eqx.nn.Linear))

@@ -20,14 +20,14 @@ from ..spaces.scaling import Bounds
 from ..storage.files import PathLike
 from ..training.batches import Batches
 from ..training.callbacks import Callback
-from ..training.checkpoints import saved_settings
 from ..training.learner import Objective
 from ..training.results import Interrupted, NonFiniteError
 from ..training.trainer import Trainer
 from .arrays import array_problem, continued_problem
 from .head_start import with_head_start
 from .holdout import hold_out
-from .plan import Plan, choose_plan, default_net, default_optimizer
+from .muon import Muon
+from .plan import Plan, choose_plan, default_net
 
 _FINE_TUNING_RATE = 0.2
 
@@ -120,7 +120,7 @@ def train(
             _refuse("a trained `model`", net=net, **design)
             problem = continued_problem(x, cond, source, method, model)
 
-    saved = saved_settings(checkpoint_dir) if checkpoint_dir is not None and not restart else {}
+    saved = {}
     plan = (
         Plan(**saved["plan"])
         if "plan" in saved
@@ -147,7 +147,9 @@ def train(
             model,
             method,
             Batches(data, batch_size),
-            default_optimizer(plan, steps, rate) if optimizer is None else optimizer,
+            Muon(rate * plan.muon_rate, rate * plan.adam_rate, steps)
+            if optimizer is None
+            else optimizer,
             steps=steps,
             key=train_key,
             average=max(1 - 25 / steps, 0.5),

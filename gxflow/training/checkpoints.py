@@ -1,5 +1,7 @@
 """A run's folder: its lock, its checkpoints and its metrics."""
 
+import contextlib
+import shutil
 import time
 import uuid
 import warnings
@@ -7,13 +9,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import filelock
 import numpy as np
 from jaxtyping import PyTree
 
 from ..storage import files, trees
 from ..storage.files import PathLike, atomic_write
 from .history import to_csv
+from .lock import exclusive
 
 _PATTERN = "step-*.safetensors"
 _BEST, _METRICS = "best.safetensors", "metrics.csv"
@@ -43,12 +45,6 @@ def read_newest(folder: PathLike) -> tuple[Checkpoint | None, dict[Path, Excepti
     return None, damaged
 
 
-def saved_settings(folder: PathLike) -> dict[str, Any]:
-    """The `settings` with which the run in `folder` began, if there is one."""
-    checkpoint, _ = read_newest(folder)
-    return {} if checkpoint is None else checkpoint.header["identity"]["settings"]
-
-
 class RunFolder:
     """The sole writer of a folder. On all hosts but the first, it only reads."""
 
@@ -56,7 +52,7 @@ class RunFolder:
         self.path = Path(path)
         self.keep = keep
         self.writes = writes
-        self._lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        self._lock = contextlib.ExitStack()
         self._writer = ThreadPoolExecutor(1, "gxflow-checkpoint")
         self._pending: Future | None = None
         self._due = 0.0
@@ -66,19 +62,14 @@ class RunFolder:
     def __enter__(self) -> "RunFolder":
         if self.writes:
             self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                self._lock.acquire()
-            except filelock.Timeout:
-                raise RuntimeError(
-                    f"Another run is using {self.path}. Stop it, or choose another checkpoint_dir."
-                ) from None
+            self._lock.enter_context(exclusive(self.path))
             for leftover in self.path.glob(f".*{files.PARTIAL_SUFFIX}"):
-                leftover.unlink()
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._writer.shutdown()
-        self._lock.release()
+        self._lock.close()
 
     def set_aside(self) -> None:
         """Move the run so far into a subfolder, so that starting afresh destroys nothing."""
@@ -130,10 +121,12 @@ class RunFolder:
                 path, _ = self._damaged.popitem()
                 path.replace(path.with_suffix(".damaged"))
             files.write(self.path / f"step-{header['step']:010d}.safetensors", header, arrays)
+            # Windows cannot replace a file that is open. The checkpoint holds all of both.
             if parts["best"] is not self._best_written:
-                files.write(self.path / _BEST, model, trees.arrays_of(parts["best"]))
-                self._best_written = parts["best"]
-            with atomic_write(self.path / _METRICS) as file:
+                with contextlib.suppress(PermissionError):
+                    files.write(self.path / _BEST, model, trees.arrays_of(parts["best"]))
+                    self._best_written = parts["best"]
+            with contextlib.suppress(PermissionError), atomic_write(self.path / _METRICS) as file:
                 file.write(to_csv(history))
         except OSError as error:
             raise OSError(
@@ -142,6 +135,7 @@ class RunFolder:
                 "ones are whole: free some space or fix the permissions, then run again to resume.",
             ) from error
         for old in sorted(self.path.glob(_PATTERN))[: -self.keep]:
-            old.unlink()
+            with contextlib.suppress(PermissionError):
+                old.unlink()
         cost = time.monotonic() - started
         self._due = started + max(_SHORTEST_INTERVAL, _INTERVAL_IN_WRITES * cost)

@@ -2,18 +2,20 @@
 
 import abc
 import itertools
+import sys
 import time
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from ..storage.files import checksum
 from ..storage.trees import arrays_of
 from .batches import Batches
 from .learner import TrainState
+from .resume_check import fingerprint
 
 _WINDOW_BYTES = 2**23
 _WINDOW_STEPS = 256
@@ -46,9 +48,13 @@ class Feed(abc.ABC):
     def windows(self, seed: Any, start: int, stop: int, position: Any) -> Iterator[Window]:
         """Windows that cover the steps from `start` to `stop`, or until the data ends."""
 
-    def probe(self, seed: Any, opening: PyTree) -> Window:
-        """A window for the first step, the same whenever the run is started."""
-        return next(self.windows(seed, 0, 1, None))
+    @abc.abstractmethod
+    def example(self) -> PyTree[jax.ShapeDtypeStruct]:
+        """The shapes and types of a batch."""
+
+    def window_length(self) -> int:
+        """The steps in a full window."""
+        return _window_length(self.example()) if self.stacked else sys.maxsize
 
     def batch(self, data: PyTree, state: TrainState, first: Array) -> PyTree:
         return jax.tree.map(lambda stack: stack[state.step - first], data)
@@ -73,31 +79,41 @@ class _ArrayFeed(Feed):
     def identity(self) -> dict[str, Any]:
         data = self.batches.data
         stride = 1 + sum(a.nbytes for a in jax.tree.leaves(data)) // _HASHED_BYTES
+        cumulative = self.batches.cumulative
         return {
             "batch size": self.batches.batch_size,
             "rows": self.batches.rows,
-            "contents": checksum("", arrays_of(jax.tree.map(lambda a: a[::stride], data))),
+            "contents": fingerprint(jax.tree.map(lambda a: a[::stride], data)),
+            "weights": None
+            if cumulative is None
+            else fingerprint(np.diff(cumulative, prepend=0.0)),
         }
+
+    def example(self) -> PyTree[jax.ShapeDtypeStruct]:
+        return _shapes(self.batches.data, self.batches.batch_size)
 
 
 class _DeviceFeed(_ArrayFeed):
     stacked = False
 
     def windows(self, seed: Any, start: int, stop: int, position: Any) -> Iterator[Window]:
-        yield Window(self.batches.data, 0, stop)
+        yield Window((self.batches.data, self.batches.cumulative), 0, stop)
 
     def batch(self, data: PyTree, state: TrainState, first: Array) -> PyTree:
-        indices = self.batches.indices(state.seed, state.step)
-        return jax.tree.map(lambda rows: rows[indices], data)
+        arrays, cumulative = data
+        indices = self.batches.indices(cumulative, state.seed, state.step)
+        return jax.tree.map(lambda rows: rows[indices], arrays)
 
 
 class _HostFeed(_ArrayFeed):
     def windows(self, seed: Any, start: int, stop: int, position: Any) -> Iterator[Window]:
         data = jax.tree.map(np.asarray, self.batches.data)
-        length = _window_length(jax.tree.map(lambda a: a[:1], data), self.batches.batch_size)
-        draw = jax.jit(jax.vmap(self.batches.indices, (None, 0)))
+        length = self.window_length()
+        draw = jax.jit(jax.vmap(self.batches.indices, (None, None, 0)))
+        cumulative = jax.device_put(self.batches.cumulative)
         for first in range(start, stop, length):
-            rows = np.asarray(draw(seed, np.arange(first, first + length, dtype=np.int32)))
+            steps = np.arange(first, first + length, dtype=np.int32)
+            rows = np.asarray(draw(cumulative, seed, steps))
             window = jax.tree.map(lambda a, rows=rows: a.take(rows, axis=0), data)
             yield Window(window, first, min(first + length, stop))
 
@@ -108,7 +124,7 @@ class _StreamFeed(Feed):
         self.iterator = iter(data)
         self.first_bookmark = self._bookmark()
         try:
-            self.opening = jax.tree.map(np.array, next(self.iterator))
+            self.opening = jax.tree.map(_own, next(self.iterator))
         except StopIteration:
             raise ValueError("The data iterator is empty or used up. Pass a fresh one.") from None
         if any(leaf.dtype.kind in "OSU" for leaf in jax.tree.leaves(self.opening)):
@@ -117,10 +133,8 @@ class _StreamFeed(Feed):
     def identity(self) -> dict[str, Any]:
         return {"shapes": {k: list(v.shape[1:]) for k, v in arrays_of(self.opening).items()}}
 
-    def probe(self, seed: Any, opening: PyTree) -> Window:
-        stack = _Stack(opening)
-        stack.add(opening)
-        return stack.window(0, None)
+    def example(self) -> PyTree[jax.ShapeDtypeStruct]:
+        return _shapes(self.opening)
 
     def windows(self, seed: Any, start: int, stop: int, position: Any) -> Iterator[Window]:
         batches, bookmark = self._from(start, position), position or self.first_bookmark
@@ -177,23 +191,28 @@ class _StreamFeed(Feed):
 
 
 class _Stack:
-    """Batches of one shape, copied as they come, since an iterator may reuse its buffers."""
+    """Batches of one shape. Those that come on a device are stacked there."""
 
     def __init__(self, example: PyTree) -> None:
-        leaves, self.structure = jax.tree.flatten(jax.tree.map(np.asarray, example))
-        self.length = _window_length(leaves)
-        self.buffers = [np.zeros((self.length, *a.shape), a.dtype) for a in leaves]
+        leaves, self.structure = jax.tree.flatten(jax.tree.map(_own, example))
+        self.length = _window_length(_shapes(leaves))
+        self.columns: list[Any] = [
+            [a] * self.length
+            if isinstance(a, jax.Array)
+            else np.zeros((self.length, *a.shape), a.dtype)
+            for a in leaves
+        ]
         self.layout = [(a.shape, a.dtype) for a in leaves]
         self.count = 0
         self.deadline = time.monotonic() + _WINDOW_SECONDS
 
     def add(self, batch: PyTree) -> bool:
         leaves, structure = jax.tree.flatten(batch)
-        leaves = [np.asarray(leaf) for leaf in leaves]
+        leaves = [leaf if isinstance(leaf, jax.Array) else np.asarray(leaf) for leaf in leaves]
         if structure != self.structure or [(a.shape, a.dtype) for a in leaves] != self.layout:
             return False
-        for buffer, leaf in zip(self.buffers, leaves, strict=True):
-            buffer[self.count] = leaf
+        for column, leaf in zip(self.columns, leaves, strict=True):
+            column[self.count] = _own(leaf) if isinstance(column, list) else leaf
         self.count += 1
         return True
 
@@ -201,11 +220,27 @@ class _Stack:
         return self.count == self.length or time.monotonic() > self.deadline
 
     def window(self, first: int, bookmark: Any) -> Window:
-        return Window(
-            jax.tree.unflatten(self.structure, self.buffers), first, first + self.count, bookmark
-        )
+        stacks = [_stack(c) if isinstance(c, list) else c for c in self.columns]
+        data = jax.tree.unflatten(self.structure, stacks)
+        return Window(data, first, first + self.count, bookmark)
 
 
-def _window_length(example: PyTree, copies: int = 1) -> int:
-    size = copies * sum(leaf.nbytes for leaf in jax.tree.leaves(example))
+_stack = jax.jit(jnp.stack)
+
+
+def _own(leaf: Any) -> Any:
+    """A copy of a host array, since an iterator may reuse its buffers."""
+    return leaf if isinstance(leaf, jax.Array) else np.array(leaf)
+
+
+def _shapes(data: PyTree, rows: int | None = None) -> PyTree[jax.ShapeDtypeStruct]:
+    def describe(array: Any) -> jax.ShapeDtypeStruct:
+        shape = array.shape if rows is None else (rows, *array.shape[1:])
+        return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(array.dtype))
+
+    return jax.tree.map(describe, data)
+
+
+def _window_length(example: PyTree) -> int:
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(example))
     return max(1, min(_WINDOW_STEPS, _WINDOW_BYTES // max(size, 1)))

@@ -27,7 +27,7 @@ class TrainState(eqx.Module):
 
     Attributes:
         model: The model with its current weights.
-        average: The model with averaged weights, or None.
+        average: The model with the EMA of its weights, in at least float32, or None.
         optimizer: The optax state.
         seed: With `step`, it fixes all the randomness of a step.
         step: The steps taken.
@@ -57,7 +57,7 @@ class Learner:
     Attributes:
         objective: `objective(model, batch, key) -> (loss, {"name": scalar})`.
         optimizer: An optax optimiser.
-        average: The decay of an exponential average of the weights, such as 0.999.
+        average: The decay of an EMA of the weights, such as 0.999.
         accumulate: The number of parts in which each batch is worked, to save memory.
             Each part gets its own key.
         frozen: Picks parts of the model to leave alone, as in `lambda model: model.encoder`.
@@ -93,13 +93,26 @@ class Learner:
 
     def init(self, model: PyTree, *, key: PRNGKeyArray) -> TrainState:
         """The state before the first step."""
-        weights = eqx.filter(model, self.trained(model))
+        weights, rest = eqx.partition(model, self.trained(model))
         if not jax.tree.leaves(weights):
             raise ValueError("The model has no floating-point arrays to train.")
         zero = jnp.zeros((), jnp.int32)
         seed = jax.random.bits(as_key(key), (2,), jnp.uint32)
-        average = None if self.average is None else model
-        return TrainState(model, average, self.optimizer.init(weights), seed, zero, zero, zero)
+        # In bfloat16, the small steps of an EMA would be rounded away.
+        average = None if self.average is None else eqx.combine(jax.tree.map(_wide, weights), rest)
+        optimizer = _on_plain_weights(self.optimizer).init(weights)
+        return TrainState(model, average, optimizer, seed, zero, zero, zero)
+
+    def update(
+        self, gradient: PyTree, state: optax.OptState, weights: PyTree, value: Array, loss: Callable
+    ) -> tuple[PyTree, optax.OptState]:
+        """The optimiser's update, given all that a line search or a Hessian estimate asks for."""
+        optimizer = optax.with_extra_args_support(_on_plain_weights(self.optimizer))
+        extra = {"value": value, "grad": gradient, "value_fn": loss}
+        # A line search refuses arguments that it does not use, so only Sophia gets this one.
+        if any(map(_is_sophia, jax.tree.leaves(state, _is_sophia))):
+            extra["obj_fn"] = loss
+        return optimizer.update(gradient, state, weights, **extra)
 
     def step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
         """One update. If its loss, gradient or update is not finite, only the counts change."""
@@ -114,13 +127,8 @@ class Learner:
         gradient, metrics = self._gradient(loss, weights, batch, key)
         # For complex weights, JAX's gradient is the conjugate of the direction of ascent.
         gradient = jax.tree.map(jnp.conj, gradient)
-        updates, optimizer = optax.with_extra_args_support(self.optimizer).update(
-            gradient,
-            state.optimizer,
-            weights,
-            value=metrics["loss"],
-            grad=gradient,
-            value_fn=lambda weights: loss(weights, batch, key)[0],  # for line searches
+        updates, optimizer = self.update(
+            gradient, state.optimizer, weights, metrics["loss"], lambda w: loss(w, batch, key)[0]
         )
         # Squares, because a gradient whose square overflows would ruin Adam's second moment.
         size = _sum_of_squares((gradient, updates))
@@ -174,14 +182,37 @@ class Learner:
         return leaf.reshape(self.accumulate, -1, *leaf.shape[1:])
 
 
+def _on_plain_weights(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+    """`optax.lookahead` wants a pair of weights, so its slow ones are kept in its state."""
+    if not getattr(optimizer.update, "__qualname__", "").startswith("lookahead."):
+        return optimizer
+
+    def init(weights: PyTree) -> tuple:
+        return optimizer.init(optax.LookaheadParams(weights, weights)), weights
+
+    def update(gradient: PyTree, state: tuple, weights: PyTree) -> tuple:
+        inner, slow = state
+        updates: Any
+        updates, inner = optimizer.update(gradient, inner, optax.LookaheadParams(weights, slow))
+        return updates.fast, (inner, optax.apply_updates(slow, updates.slow))
+
+    return optax.GradientTransformation(init, update)  # pyright: ignore[reportArgumentType]
+
+
+def _is_sophia(state: optax.OptState) -> bool:
+    return isinstance(state, optax.contrib.SophiaState)
+
+
+def _wide(array: Array) -> Array:
+    return array.astype(jnp.promote_types(array.dtype, "float32"))
+
+
 def _hide(part: PyTree) -> PyTree:
     return jax.tree.map(lambda _: None, part)
 
 
 def _sum_of_squares(tree: PyTree[Array]) -> Array:
-    leaves = [
-        a.ravel().astype(jnp.promote_types(a.dtype, "float32")) for a in jax.tree.leaves(tree)
-    ]
+    leaves = [_wide(a).ravel() for a in jax.tree.leaves(tree)]
     # Each reduction is a kernel to compile and to launch, so the small leaves share one.
     small = [leaf for leaf in leaves if leaf.size <= _SMALL_LEAF]
     parts = [leaf for leaf in leaves if leaf.size > _SMALL_LEAF]

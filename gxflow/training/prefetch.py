@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
+from .._core.hardware import thread_settings
+
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
@@ -15,6 +17,7 @@ def prefetch(items: Iterator[T]) -> Iterator[T | None]:
     """The items, made two ahead. It yields None while it waits, so the caller can see signals."""
     ready: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(2)
     closed = threading.Event()
+    settings = thread_settings()
 
     def offer(item: Any, error: BaseException | None) -> None:
         while not closed.is_set():
@@ -23,8 +26,9 @@ def prefetch(items: Iterator[T]) -> Iterator[T | None]:
 
     def produce() -> None:
         try:
-            while not closed.is_set():
-                offer(next(items), None)
+            with settings():
+                while not closed.is_set():
+                    offer(next(items), None)
         except BaseException as error:
             offer(None, error)
 

@@ -15,15 +15,15 @@ _LONGEST_TEXT = 2**23  # a longer one holds large constants, whose memory should
 _recent: collections.deque[tuple[Any, Compiled]] = collections.deque(maxlen=16)
 
 
-def jit_by_content(function: Callable) -> Callable:
+def jit_by_content(function: Callable, **options: Any) -> Callable:
     """Like `jax.jit`, but reuses the program of any recent function that lowers to the same.
 
     Each run has its own closures, so `jit` would compile again for each seed or fold. Tracing
     afresh keeps this safe for an objective that reads a variable which has since changed.
     """
-    jitted, ready = jax.jit(function), {}
+    jitted, ready = jax.jit(function, **options), {}
     if jax.config.jax_disable_jit or jax.debug_nans.value:  # pyright: ignore[reportAttributeAccessIssue]
-        return jitted  # both need to run the Python again
+        return jax.jit(function)  # both need to run the Python again
 
     def call(*arguments: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)

@@ -1,31 +1,34 @@
 """One run: its state between scans, and that state to and from a checkpoint."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import PRNGKeyArray, PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from .._core.checks import THREEFRY, is_key
 from ..storage import trees
 from . import resume_check
 from .callbacks import Validation
 from .checkpoints import Checkpoint, RunFolder
-from .devices import Devices
+from .devices import Devices, by_rows_of_each_batch, copied, whole
 from .feeds import Feed, Window
 from .history import History
 from .learner import Learner, TrainState
 from .programs import jit_by_content
 from .results import Result
-from .scan import compile_scan
+from .scan import changing, choose_scan
 
 _COUNTERS = ("seed", "step", "skipped", "streak")
 
 
 class Run:
-    """The state of training, on the devices and on the host."""
+    """The state of training. Each scan uses its buffers up, so others only ever get copies."""
 
     def __init__(
         self,
@@ -35,31 +38,26 @@ class Run:
         devices: Devices,
         validation: Validation | None,
         key: PRNGKeyArray,
+        periods: Sequence[int],
     ) -> None:
         self.learner, self.feed, self.devices, self.validation = learner, feed, devices, validation
-        # One program, in place of one for each shape of optimiser state.
-        optimizer = learner.optimizer
-        optimizer = optax.GradientTransformation(jit_by_content(optimizer.init), optimizer.update)
-        initial = dataclasses.replace(learner, optimizer=optimizer).init(model, key=key)
-        self.seed = np.asarray(initial.seed)
-        self.state: TrainState = devices.put(initial)
-        self.scan = compile_scan(learner, feed, devices, self.state)
+        self.state = _initial_state(learner, model, key, devices)
+        self.seed = np.asarray(devices.local(self.state.seed))
+        self.scan = choose_scan(learner, feed, devices, self.state, periods)
         self.step = 0
         self.history = History()
         self.metrics: dict[str, float] = {}
         self.best: PyTree = None
         self.position: Any = None
-        self.opening = feed.opening
         self.identity: dict[str, Any] = {}
-        self.probe: dict[str, Any] = {}
         self.saved: tuple | None = None
 
     def on_devices(self, window: Window) -> Window:
-        data = self.devices.put(window.data, split_axis=1 if self.feed.stacked else None)
+        data = self.devices.put(window.data, by_rows_of_each_batch if self.feed.stacked else whole)
         return window._replace(data=data)
 
     def advance(self, window: Window, count: int) -> None:
-        state, log = self.scan(self.state, window, count)
+        state, log = self.scan.advance(self.state, window, self.step, self.step + count)
         good = log.pop("skipped") == 0
         steps = self.step + 1 + np.arange(len(good))
         self.history.record(steps[good], {name: values[good] for name, values in log.items()})
@@ -80,7 +78,7 @@ class Run:
         if self.validation is None or self.history.validated_at(self.step):
             return
         if self.step % self.validation.every == 0 or self.step == last:
-            model = self.snapshot().model
+            model = self._model(copy=True)
             score = float(self.devices.gather(float(self.validation.score(model)))[0, 0])
             self.history.record_validation(self.step, score)
             self.metrics = self.metrics | {"validation": score}
@@ -92,82 +90,141 @@ class Run:
         patience = self.validation and self.validation.patience
         return bool(best and patience and best[1] >= patience)
 
-    def snapshot(self) -> Result:
-        state = self.devices.local(self.state)
-        model = state.model if state.average is None else state.average
-        return Result(model, dict(self.history.arrays), self.step, self.metrics, state)
+    def snapshot(self, *, copy: bool = True) -> Result:
+        history = dict(self.history.arrays)
+        state = self._addressable(copy=copy)
+        return Result(self._model(copy=copy), history, self.step, self.metrics, state)
 
     def result(self) -> Result:
-        result = self.snapshot()
+        result = self.snapshot(copy=False)
         return result if self.best is None else dataclasses.replace(result, model=self.best)
+
+    def _addressable(self, *, copy: bool) -> TrainState:
+        state = copied(self.state, self.scan.changing) if copy else self.state
+        return self.devices.addressable(state)
+
+    def _model(self, *, copy: bool) -> PyTree:
+        """The EMA if there is one, whole and in the model's own types."""
+        state = self.state
+        model = state.model if state.average is None else _typed_like(state.model, state.average)
+        return self.devices.local(copied(model, self.scan.changing.model) if copy else model)
 
     def save(self, folder: RunFolder) -> None:
         progress = self.step, self.history.validated_at(self.step)
-        if self.step == 0 or progress == self.saved:
+        # A scan that failed, as for lack of memory, has used the state up.
+        if self.step == 0 or progress == self.saved or self.state.step.is_deleted():
             return
+        folder.wait()  # so that only one copy is held at a time
         header = {
             "step": self.step,
             "identity": self.identity,
-            "probe": self.probe,
             "position": self.position,
             "metrics": self.metrics,
             "history_stride": self.history.stride,
         }
-        parts = {**_parts(self.devices.local(self.state)), "best": self.best}
-        folder.save(header, {**parts, "opening": self.opening}, dict(self.history.arrays))
+        parts = {**_parts(self._addressable(copy=True)), "best": self.best}
+        folder.save(header, {**parts, "opening": self.feed.opening}, dict(self.history.arrays))
         self.saved = progress
 
-    def identify(self, settings: dict[str, Any]) -> None:
-        model, validation = self.state.model, self.validation
-        trained = eqx.filter(model, self.learner.trained(model))
+    def identify(self, model: PyTree, settings: dict[str, Any]) -> None:
+        """Describe the run that is about to begin with this model."""
+        learner, state, validation = self.learner, self.state, self.validation
+        weights = eqx.filter(model, learner.trained(model))
+
+        def update(gradient: PyTree, optimizer: PyTree, weights: PyTree, value: Any) -> PyTree:
+            return learner.update(gradient, optimizer, weights, value, optax.tree.norm)
+
+        def evaluate(objective: Any, *arguments: Any) -> Any:
+            return objective(*arguments)
+
+        batch, key = self.feed.example(), jax.random.key(0, impl=THREEFRY)
         self.identity = {
             "settings": settings,
             "data": self.feed.identity(),
             "model": trees.describe(model),
             "key": self.seed.tolist(),
-            "average": self.learner.average,
-            "accumulate": self.learner.accumulate,
+            "average": learner.average,
             "validation interval": validation and validation.every,
-            "trained": dict.fromkeys(trees.arrays_of(trained), True),
-            "optimiser state": dict.fromkeys(trees.arrays_of(self.state.optimizer), True),
+            "trained": dict.fromkeys(trees.leaves_of(weights), True),
+            "initial weights": resume_check.fingerprint(weights),
+            "objective": resume_check.trace(evaluate, learner.objective, model, batch, key),
+            "objective's arrays": resume_check.fingerprint(learner.objective),
+            "optimiser state": dict.fromkeys(trees.leaves_of(state.optimizer), True),
+            "optimiser or its schedule": getattr(learner.optimizer, "description", None)
+            or resume_check.trace(update, weights, state.optimizer, weights, np.float32(0)),
         }
-
-    def take_probe(self, counts: list[int]) -> None:
-        window = self.on_devices(self.feed.probe(self.seed, self.opening))
-
-        def step(state: TrainState) -> tuple[TrainState, float]:
-            state, log = self.scan(self.devices.put(state), window, 1)
-            return state, float(log["loss"][0])
-
-        measures = resume_check.probe(self.state, counts, step)
-        platform = resume_check.platform(self.devices.mesh.size)
-        self.probe = {"counts": counts, "measures": measures, "platform": platform}
 
     def difference_from(self, checkpoint: Checkpoint) -> str | None:
         """How this run, not yet begun, differs from the one that wrote the checkpoint."""
-        header = checkpoint.header
-        if difference := resume_check.first_difference(header["identity"], self.identity):
+        if difference := resume_check.first_difference(
+            checkpoint.header["identity"], self.identity
+        ):
             return difference
-        # A shuffling loader opens with another batch each time, so probe with the saved one.
         saved = checkpoint.part("opening")
-        leaves = [saved[name] for name in trees.arrays_of(self.opening)]
-        self.opening = jax.tree.unflatten(jax.tree.structure(self.opening), leaves)
-        if difference := resume_check.opening_difference(self.opening, self.feed.opening):
-            return difference
-        self.take_probe(header["probe"]["counts"])
-        return resume_check.probe_difference(header["probe"], self.probe)
+        opening = trees.leaves_of(self.feed.opening)
+        return resume_check.opening_difference(
+            [saved[name] for name in opening], [*opening.values()]
+        )
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        header, like = checkpoint.header, self.devices.local(self.state)
-        parts = {k: trees.fill(part, checkpoint.part(k)) for k, part in _parts(like).items()}
-        counters = parts.pop("counters")
-        self.state = self.devices.put(TrainState(**parts, **counters))
+        header, parts = checkpoint.header, _parts(self.state)
+        identity = header["identity"]
+        if (
+            identity.get("optimiser state", self.identity["optimiser state"])
+            != self.identity["optimiser state"]
+        ):
+            del parts["optimizer"]  # another optimiser, which the user has accepted, starts afresh
+        for name, like in parts.items():
+            restored = _typed_like(like, trees.fill(like, checkpoint.part(name)))
+            restored = self.devices.put(restored, self.devices.state_layout)
+            changes = restored if name == "counters" else {name: restored}
+            self.state = dataclasses.replace(self.state, **changes)
+        self.seed = checkpoint.part("counters")["['seed']"]
         best = checkpoint.part("best")
-        self.best = trees.fill(like.model, best) if best else None
+        self.best = trees.fill(self.state.model, best) if best else None
         self.history = History(checkpoint.part("history"), header["history_stride"])
         self.step, self.position = header["step"], header["position"]
         self.metrics = header["metrics"]
         self.saved = self.step, self.history.validated_at(self.step)
+
+    def forget_validation(self) -> None:
+        """Scores from before a change of the run do not compare with those after it."""
+        arrays = {k: a for k, a in self.history.arrays.items() if not k.startswith("validation")}
+        self.history, self.best, self.saved = History(arrays, self.history.stride), None, None
+
+
+def _initial_state(
+    learner: Learner, model: PyTree, key: PRNGKeyArray, devices: Devices
+) -> TrainState:
+    """Made by one program where it will live, in buffers that the user's model does not share."""
+    model, key = devices.put(model, devices.state_layout), devices.put(key)
+    arrays, static = eqx.partition(model, eqx.is_array)
+    constants = []
+
+    def init(arrays: PyTree, key: PRNGKeyArray) -> list[Array]:
+        state = learner.init(eqx.combine(arrays, static), key=key)
+        moving, rest = eqx.partition(state, changing(learner, state))
+        constants.extend(
+            [jax.tree.structure(moving), eqx.filter(rest.optimizer, eqx.is_array, inverse=True)]
+        )
+        # A copy has a buffer of its own, and a strong type, which the first step will not change.
+        made = [
+            a if is_key(a) else jnp.array(a, a.dtype) for a in (rest.seed, *jax.tree.leaves(moving))
+        ]
+        return devices.constrain(made, devices.state_layout)
+
+    seed, *leaves = jit_by_content(init)(arrays, key)
+    structure, optimizer = constants
+    moving = jax.tree.unflatten(structure, leaves)
+    average = None if learner.average is None else model
+    return eqx.combine(moving, TrainState(model, average, optimizer, seed, None, None, None))  # pyright: ignore[reportArgumentType]
+
+
+def _typed_like(like: PyTree, tree: PyTree) -> PyTree:
+    def cast(old: Any, new: Any) -> Any:
+        return new.astype(old.dtype) if eqx.is_inexact_array(old) else new
+
+    return jax.tree.map(cast, like, tree)
 
 
 def _parts(state: TrainState) -> dict[str, PyTree]:

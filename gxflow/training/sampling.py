@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, PyTree
 
-from .devices import AXIS, Devices
+from .devices import AXIS, Devices, by_rows
 
 
 def map_sharded(
@@ -35,9 +35,9 @@ def map_sharded(
         raise ValueError("Pass one or more arrays with the same number of rows, at least one.")
     size, group = sizes.pop(), Devices(devices)
     padded = np.minimum(np.arange(size + -size % group.mesh.size), size - 1)
-    rows = group.put(jax.tree.map(lambda a: np.asarray(a)[padded], rows), split_axis=0)
+    rows = group.put(jax.tree.map(lambda a: np.asarray(a)[padded], rows), by_rows)
     results = _apply(group.put(function), rows, group.mesh)
-    return jax.tree.map(lambda a: a[:size], group.local(results))
+    return jax.tree.map(lambda a: jax.device_put(np.asarray(a)[:size]), group.local(results))
 
 
 @eqx.filter_jit

@@ -1,69 +1,179 @@
 """Many training steps as one compiled program."""
 
-from collections.abc import Callable
+import abc
+import dataclasses
+import math
+from collections.abc import Sequence
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Bool, PyTree
 
-from .devices import Devices
+from .._core.hardware import is_accelerated
+from .devices import Devices, by_rows, whole
 from .feeds import Feed, Window
-from .learner import Learner, TrainState
+from .learner import Learner, Metrics, TrainState
+from .packing import Packing
 from .programs import jit_by_content
 
 LONGEST_SCAN = 4096
 #: Non-finite steps in a row after which a run stops.
 STREAK_LIMIT = 25
 
-Advance = Callable[[TrainState, Window, int], tuple[TrainState, dict[str, np.ndarray]]]
+_LONGEST_BLOCK = 16
+_BLOCK_NUMBERS = 2**24  # the larger the state, the longer a step and the less dispatch matters
+
+_TAKEN = "step taken"
+
+Log = dict[str, np.ndarray]
 
 
-def compile_scan(learner: Learner, feed: Feed, devices: Devices, like: TrainState) -> Advance:
-    """`advance(state, window, count)`, which returns the new state and each step's metrics.
+def changing(learner: Learner, state: TrainState) -> PyTree[bool]:
+    """True at each leaf of the state that a step writes."""
+    trained = learner.trained(state.model)
+    average = None if state.average is None else trained
+    optimizer = jax.tree.map(eqx.is_array, state.optimizer)
+    return TrainState(trained, average, optimizer, False, True, True, True)  # pyright: ignore[reportArgumentType]
 
-    The count is a run-time value, so stopping at any step compiles nothing, and the weights do
-    not depend on where the stops fall.
+
+class Scan(abc.ABC):
+    """Runs steps on the devices. The weights do not depend on where it is made to stop.
+
+    The arrays that change are donated. The others, such as a teacher's, are arguments and not
+    constants of the program.
     """
-    leaves, structure = jax.tree.flatten(like)
-    is_array = [eqx.is_array(leaf) for leaf in leaves]
-    constants = [None if array else leaf for leaf, array in zip(leaves, is_array, strict=True)]
 
-    def pack(state: TrainState) -> list[Array]:
-        return [a for a, array in zip(jax.tree.leaves(state), is_array, strict=True) if array]
+    #: Counts that are multiples of this waste no work.
+    block = 1
 
-    def unpack(arrays: list[Array]) -> TrainState:
-        remaining = iter(arrays)
-        merged = [next(remaining) if a else c for a, c in zip(is_array, constants, strict=True)]
-        return jax.tree.unflatten(structure, merged)
+    def __init__(self, learner: Learner, feed: Feed, devices: Devices, like: TrainState) -> None:
+        self.learner, self.feed, self.devices = learner, feed, devices
+        self.changing = changing(learner, like)
+        moving, rest = eqx.partition(like, self.changing)
+        self.structure = jax.tree.structure(moving)
+        fixed, self.static = eqx.partition((learner.objective, rest), eqx.is_array)
+        self.fixed_structure = jax.tree.structure(fixed)
+        self.objective = devices.put(fixed[0])
+        self.program = jit_by_content(self.run, donate_argnums=0)
 
-    @jax.jit  # so that finding the metrics' names does not trace the step a second time
-    def step(arrays: list[Array], data: PyTree, first: Array) -> tuple[list[Array], dict]:
-        state = unpack(arrays)
-        state, metrics = learner.step(state, devices.constrain(feed.batch(data, state, first), 0))
-        return devices.constrain(pack(state)), {**metrics, "skipped": state.streak > 0}
+    @abc.abstractmethod
+    def run(
+        self, arrays: list[Array], fixed: list[Array], data: PyTree, first: Array, stop: Array
+    ) -> tuple[list[Array], Metrics]:
+        """Steps towards step `stop`, with a log that marks the real ones."""
 
-    @jit_by_content
-    def scan(arrays: list[Array], data: PyTree, first: Array, count: Array) -> tuple:
-        def unfinished(carry: tuple) -> Array:
-            return (carry[0] < count) & (unpack(carry[1]).streak < STREAK_LIMIT)
+    @abc.abstractmethod
+    def calls(self, count: int) -> int:
+        """The calls of `run` that take `count` steps."""
+
+    def arguments(self, state: TrainState, window: Window, stop: int) -> tuple:
+        moving, rest = eqx.partition(state, self.changing)
+        fixed = jax.tree.leaves((self.objective, eqx.filter(rest, eqx.is_array)))
+        return jax.tree.leaves(moving), fixed, window.data, np.int32(window.first), np.int32(stop)
+
+    def advance(
+        self, state: TrainState, window: Window, start: int, stop: int
+    ) -> tuple[TrainState, Log]:
+        """The state at step `stop`, and each step's metrics. The old state is used up."""
+        arrays, *others = self.arguments(state, window, stop)
+        logs = []
+        for _ in range(self.calls(stop - start)):  # all are queued before any is waited for
+            arrays, log = self.program(arrays, *others)
+            logs.append(log)
+        log = jax.tree.map(lambda *parts: np.concatenate(parts), *jax.device_get(logs))
+        taken = log.pop(_TAKEN) > 0
+        state = eqx.combine(jax.tree.unflatten(self.structure, arrays), state)
+        return state, {name: values[taken] for name, values in log.items()}
+
+    def step(
+        self, arrays: list[Array], fixed: list[Array], data: PyTree, first: Array
+    ) -> tuple[list[Array], Metrics]:
+        objective, rest = eqx.combine(jax.tree.unflatten(self.fixed_structure, fixed), self.static)
+        state = eqx.combine(jax.tree.unflatten(self.structure, arrays), rest)
+        batch = self.devices.constrain(self.feed.batch(data, state, first), by_rows)
+        state, metrics = dataclasses.replace(self.learner, objective=objective).step(state, batch)
+        arrays = jax.tree.leaves(eqx.filter(state, self.changing))
+        metrics |= {"skipped": state.streak > 0, _TAKEN: 1}
+        return self.laid_out(arrays), {name: jnp.float32(value) for name, value in metrics.items()}
+
+    def laid_out(self, arrays: list[Array]) -> list[Array]:
+        return self.devices.constrain(arrays, self.devices.state_layout)
+
+    def is_unfinished(self, arrays: list[Array], stop: Array) -> Bool[Array, ""]:
+        state = jax.tree.unflatten(self.structure, arrays)
+        return (state.step < stop) & (state.streak < STREAK_LIMIT)
+
+
+class WhileScan(Scan):
+    """One loop of run-time length, which costs a CPU nothing."""
+
+    def run(
+        self, arrays: list[Array], fixed: list[Array], data: PyTree, first: Array, stop: Array
+    ) -> tuple[list[Array], Metrics]:
+        step = jax.jit(self.step)  # so that finding the metrics' names does not trace it again
 
         def body(carry: tuple) -> tuple:
-            index, arrays, log = carry
-            arrays, metrics = step(arrays, data, first)
-            return (
-                index + 1,
-                arrays,
-                {k: log[k].at[index].set(jnp.float32(metrics[k])) for k in log},
-            )
+            arrays, log, index = carry
+            arrays, metrics = step(arrays, fixed, data, first)
+            return arrays, {k: log[k].at[index].set(metrics[k]) for k in log}, index + 1
 
-        names = step.eval_shape(arrays, data, first)[1]
+        names = step.eval_shape(arrays, fixed, data, first)[1]
         log = {name: jnp.zeros(LONGEST_SCAN, jnp.float32) for name in names}
-        return devices.constrain(jax.lax.while_loop(unfinished, body, (jnp.int32(0), arrays, log)))
+        arrays, log, _ = jax.lax.while_loop(
+            lambda carry: self.is_unfinished(carry[0], stop), body, (arrays, log, jnp.int32(0))
+        )
+        return self.laid_out(arrays), self.devices.constrain(log)
 
-    def advance(state: TrainState, window: Window, count: int) -> tuple[TrainState, dict]:
-        done, arrays, log = scan(pack(state), window.data, np.int32(window.first), np.int32(count))
-        return unpack(arrays), {name: np.asarray(row)[: int(done)] for name, row in log.items()}
+    def calls(self, count: int) -> int:
+        return 1
 
-    return advance
+
+class BlockScan(Scan):
+    """Loops of a length that the compiler knows.
+
+    A GPU waits for the host whenever a loop or a branch depends on a value. So the steps of a
+    block that lie past the stop are worked, and change nothing.
+    """
+
+    def __init__(
+        self, learner: Learner, feed: Feed, devices: Devices, like: TrainState, block: int
+    ) -> None:
+        super().__init__(learner, feed, devices, like)
+        self.block = block
+
+    def run(
+        self, arrays: list[Array], fixed: list[Array], data: PyTree, first: Array, stop: Array
+    ) -> tuple[list[Array], Metrics]:
+        packing = Packing(arrays, enabled=self.devices.state_layout is whole)
+
+        def body(packed: list[Array], _: None) -> tuple[list[Array], Metrics]:
+            arrays = packing.unpack(packed)
+            taken = self.is_unfinished(arrays, stop)
+            arrays, metrics = self.step(arrays, fixed, data, first)
+            packed = jax.tree.map(lambda a, b: jnp.where(taken, a, b), packing.pack(arrays), packed)
+            return packed, metrics | {_TAKEN: taken}
+
+        packed, log = jax.lax.scan(body, packing.pack(arrays), length=self.block)
+        return self.laid_out(packing.unpack(packed)), self.devices.constrain(log)
+
+    def calls(self, count: int) -> int:
+        return math.ceil(count / self.block)
+
+
+def choose_scan(
+    learner: Learner, feed: Feed, devices: Devices, like: TrainState, periods: Sequence[int]
+) -> Scan:
+    """The scan for this hardware, for a run that stops at each multiple of the `periods`."""
+    if not is_accelerated():
+        return WhileScan(learner, feed, devices, like)
+    size = sum(leaf.size for leaf in jax.tree.leaves(eqx.filter(like, changing(learner, like))))
+    longest = min(_LONGEST_BLOCK, max(_BLOCK_NUMBERS // size, 1), feed.window_length())
+
+    def waste(block: int) -> float:
+        stops = [*periods, feed.window_length()]
+        return sum(-period % block / period for period in stops)
+
+    block = max(block for block in range(1, longest + 1) if waste(block) < 0.03)
+    return BlockScan(learner, feed, devices, like, block)

@@ -1,10 +1,16 @@
 """Holding Ctrl-C and SIGTERM back until the run can stop cleanly."""
 
 import contextlib
+import itertools
 import signal
 import threading
 from collections.abc import Iterator
 from typing import Any
+
+import jax
+from jax.experimental import multihost_utils
+
+_questions = itertools.count()
 
 
 @contextlib.contextmanager
@@ -28,3 +34,16 @@ def deferred_signals() -> Iterator[list[int]]:
         yield received
     finally:
         restore()
+
+
+def is_preempted() -> bool:
+    """Whether `jax.distributed`, which takes SIGTERM for itself, caught one before training began.
+
+    Every host must ask equally often.
+    """
+    if not jax.distributed.is_initialized():
+        return False
+    try:
+        return multihost_utils.reached_preemption_sync_point(next(_questions))
+    except RuntimeError:  # the service is turned off, so it has taken no signal
+        return False

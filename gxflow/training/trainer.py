@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import signal
 import sys
 import time
@@ -9,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
 import optax
 from jaxtyping import PRNGKeyArray, PyTree
 from tqdm import tqdm
@@ -24,10 +26,10 @@ from .feeds import Window, feed_for
 from .learner import Learner, Objective
 from .prefetch import prefetch
 from .results import Interrupted, NonFiniteError, Result
-from .resume_check import CheckpointMismatchError, probe_counts
+from .resume_check import CheckpointMismatchError
 from .run import Run
 from .scan import LONGEST_SCAN, STREAK_LIMIT
-from .signals import deferred_signals
+from .signals import deferred_signals, is_preempted
 
 # Long enough to hide Python's share of the time, short enough to answer Ctrl-C.
 _SCAN_SECONDS = 0.25
@@ -46,7 +48,10 @@ class Trainer:
             second, or less often if writing would take over 2% of the time.
         keep: The number of recent checkpoints to keep.
         restart: Start afresh, moving any saved run into a subfolder.
+        resume_anyway: Go on from the saved run even if this call differs from it.
         devices: The devices that share each batch. By default, all of them on all hosts.
+        mesh: In place of `devices`: these also share the weights, their EMA and the optimiser's
+            state (FSDP).
         progress: Show a progress bar.
 
     Example:
@@ -63,11 +68,17 @@ class Trainer:
     checkpoint_every: int | None = None
     keep: int = 3
     restart: bool = False
-    devices: Sequence[Any] | None = None
+    resume_anyway: bool = False
+    devices: Sequence[jax.Device] | None = None
+    mesh: jax.sharding.Mesh | None = None
     progress: bool = True
 
     def __post_init__(self) -> None:
         check_count(self.keep, "keep")
+        if self.restart and self.resume_anyway:
+            raise ValueError(
+                "Pass `restart` to start afresh or `resume_anyway` to go on, not both."
+            )
         if self.checkpoint_every is not None:
             check_count(self.checkpoint_every, "checkpoint_every")
             if self.checkpoint_dir is None:
@@ -99,7 +110,7 @@ class Trainer:
             optimizer: An optax optimiser.
             steps: The total, counting those of a resumed run.
             key: Fixes the batches and the objective's keys.
-            average: The decay of an exponential average of the weights, such as 0.999.
+            average: The decay of an EMA of the weights, such as 0.999.
             accumulate: The number of parts in which each batch is worked, to save memory.
             frozen: Picks parts of the model to leave alone, as in `lambda model: model.encoder`.
             validation: Keeps the best model, and can stop early.
@@ -109,23 +120,27 @@ class Trainer:
         Raises:
             Interrupted: On Ctrl-C, after a checkpoint. SIGTERM raises `SystemExit` instead.
             NonFiniteError: If the loss or gradient stays NaN or infinite.
+            MemoryError: If the device runs out of memory. Earlier checkpoints are whole.
             CheckpointMismatchError: If `checkpoint_dir` holds another run.
         """
         check_count(steps, "steps")
         learner = Learner(objective, optimizer, average, accumulate, frozen)
-        devices = Devices(self.devices)
-        with contextlib.ExitStack() as stack:
+        devices = Devices(self.devices, self.mesh)
+        periods = [callback.every for callback in callbacks]
+        periods += filter(None, [self.checkpoint_every, validation and validation.every])
+        with devices.as_default(), _memory_advice(), contextlib.ExitStack() as stack:
             folder = None
             if self.checkpoint_dir is not None:
                 folder = RunFolder(self.checkpoint_dir, keep=self.keep, writes=devices.is_first)
                 stack.enter_context(folder)
-            run = Run(model, learner, feed_for(data), devices, validation, as_key(key))
+            run = Run(model, learner, feed_for(data), devices, validation, as_key(key), periods)
             if folder is not None:
-                self._resume(run, folder, steps, settings or {})
+                run.identify(model, settings or {})
+                self._resume(run, folder, steps)
             _check_hosts_agree(run)
             signals = stack.enter_context(deferred_signals())
             try:
-                stopped_by = self._loop(run, folder, int(steps), callbacks, signals)
+                stopped_by = self._loop(run, folder, int(steps), callbacks, periods, signals)
             finally:
                 if folder is not None:
                     run.save(folder)
@@ -141,22 +156,26 @@ class Trainer:
             )
         return run.result()
 
-    def _resume(self, run: Run, folder: RunFolder, steps: int, settings: dict[str, Any]) -> None:
-        run.identify(settings)
+    def _resume(self, run: Run, folder: RunFolder, steps: int) -> None:
         if self.restart:
-            folder.set_aside()
-        checkpoint = None if self.restart else folder.newest()
-        if checkpoint is None:
-            return run.take_probe(probe_counts(int(steps)))
-        difference = run.difference_from(checkpoint)
-        if difference is None and checkpoint.header["step"] > steps:
-            difference = f"it has taken {checkpoint.header['step']} steps, more than {steps}"
-        if difference is not None:
+            return folder.set_aside()
+        if (checkpoint := folder.newest()) is None:
+            return None
+        if (taken := checkpoint.header["step"]) > steps:
             raise CheckpointMismatchError(
-                f"{folder.path} holds a different run: {difference}. Undo the change to resume it, "
-                "choose another checkpoint_dir, or pass restart=True to set it aside."
+                f"The run in {folder.path} has taken {taken} steps, more than {steps}. Pass at "
+                f"least steps={taken}, or restart=True to set it aside."
+            )
+        difference = run.difference_from(checkpoint)
+        if difference is not None and not self.resume_anyway:
+            raise CheckpointMismatchError(
+                f"{folder.path} holds a different run: {difference}. Undo the change, pass "
+                "resume_anyway=True to go on from its weights, pass restart=True to set it aside, "
+                "or choose another checkpoint_dir."
             )
         run.restore(checkpoint)
+        if difference is not None and run.step < steps:
+            run.forget_validation()
 
     def _loop(
         self,
@@ -164,16 +183,15 @@ class Trainer:
         folder: RunFolder | None,
         steps: int,
         callbacks: Sequence[Callback],
+        periods: Sequence[int],
         signals: list[int],
     ) -> int:
         """Train to the end or to a signal, whose number is returned."""
         run.validate(steps)
         if run.step == steps or run.is_out_of_patience():
             return 0
-        periods = [callback.every for callback in callbacks]
-        periods += filter(None, [self.checkpoint_every, run.validation and run.validation.every])
         hidden = not (self.progress and run.devices.is_first)
-        length = 1
+        length = block = run.scan.block
         with (
             tqdm(total=steps, initial=run.step, disable=hidden, mininterval=0.5) as bar,
             contextlib.closing(_windows(run, steps)) as windows,  # pyright: ignore[reportArgumentType]
@@ -181,7 +199,9 @@ class Trainer:
             for window in windows:
                 wanted = 0 if window is None else min(length, window.stop - run.step)
                 due = folder is not None and not self.checkpoint_every and folder.is_due()
-                votes = run.devices.gather(wanted, due, max(signals, default=0))
+                votes = run.devices.gather(
+                    wanted, due, max(signals, default=signal.SIGTERM * is_preempted())
+                )
                 if stopped_by := int(votes[:, 2].max()):
                     return stopped_by
                 if folder is not None and votes[0, 1]:
@@ -192,7 +212,7 @@ class Trainer:
                 started = time.monotonic()
                 run.advance(window, count)
                 rate = count / max(time.monotonic() - started, 1e-6)
-                length = max(1, min(int(rate * _SCAN_SECONDS), LONGEST_SCAN))
+                length = block * max(1, int(min(rate * _SCAN_SECONDS, LONGEST_SCAN) / block))
                 _check_finite(run, steps)
                 run.validate(steps)
                 for callback in callbacks:
@@ -227,14 +247,28 @@ class Trainer:
 
 def _windows(run: Run, steps: int) -> Iterator[Window | None]:
     """The window that holds the run's next step, or None while that is being prepared."""
-    windows = run.feed.windows(run.seed, run.step, steps, run.position)
+    # On the prefetching thread, an upload overlaps with the steps before it.
+    windows = map(run.on_devices, run.feed.windows(run.seed, run.step, steps, run.position))
     for window in prefetch(windows) if run.feed.stacked else windows:
         if window is None:
             yield None
             continue
-        window = run.on_devices(window)
         while run.step < window.stop:
             yield window
+
+
+@contextlib.contextmanager
+def _memory_advice() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)):
+            raise
+        raise MemoryError(
+            "The device ran out of memory. Use a smaller `batch_size`, work each batch in parts "
+            "with `accumulate`, or share the state between devices with `mesh`. Any checkpoints "
+            "are whole, and a run resumes with another `accumulate`."
+        ) from error
 
 
 def _check_finite(run: Run, steps: int) -> None:

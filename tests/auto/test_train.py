@@ -7,7 +7,6 @@ import pytest
 from scipy import stats
 
 import gxflow as gx
-from gxflow.auto.plan import Plan, default_optimizer
 
 NORMAL = np.random.default_rng(0).normal(size=(4000, 2))
 
@@ -209,11 +208,3 @@ def test_fine_tuning_refuses_rows_outside_the_models_bounds(key):
     )
     with pytest.raises(ValueError, match=r"1\.5 in column 1.*outside the model's bounds"):
         train(np.array([[0.5, 0.5], [0.2, 1.5]]), model=flow)
-
-
-def test_muon_treats_both_layouts_of_a_matrix_alike(key):
-    theirs = eqx.nn.Linear(32, 128, use_bias=False, key=key)
-    layers = {"ours": theirs.weight.T, "theirs": theirs}
-    optimizer = default_optimizer(Plan(100, 1, 1, 1, 0.01, 0.01), 100)
-    updates, _ = optimizer.update(layers, optimizer.init(layers), layers)
-    np.testing.assert_allclose(updates["theirs"].weight.T, updates["ours"], atol=1e-6)

@@ -15,17 +15,17 @@ import gxflow as gx
 WORKER = Path(__file__).with_name("worker.py")
 
 
-def launch(folder, steps, *cluster, devices=1):
-    flags = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+def launch(folder, steps, *cluster, devices=1, **flags):
+    flags |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
     command = [sys.executable, WORKER, folder, steps, *cluster]
     return subprocess.Popen(list(map(str, command)), env=os.environ | flags)
 
 
-def launch_pair(folder, steps):
+def launch_pair(folder, steps, **flags):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    return [launch(folder, steps, port, process) for process in (0, 1)]
+    return [launch(folder, steps, port, process, **flags) for process in (0, 1)]
 
 
 def await_checkpoint(folder, process):
@@ -63,12 +63,13 @@ def test_twenty_kills_change_no_bit(tmp_path):
     assert_same(tmp_path / "killed", tmp_path / "calm", atol=0)
 
 
-def test_four_devices_stop_on_sigterm_and_resume_on_one(tmp_path, reference):
-    process = launch(tmp_path / "moved", 100, devices=4)
+def test_a_sharded_state_stops_on_sigterm_and_resumes_on_other_meshes(tmp_path, reference):
+    process = launch(tmp_path / "moved", 100, devices=4, SHARD_THE_STATE="1")
     await_checkpoint(tmp_path / "moved", process)
     process.terminate()
     assert process.wait(60) == 128 + signal.SIGTERM
-    assert launch(tmp_path / "moved", 100).wait(200) == 0
+    assert launch(tmp_path / "moved", 90, devices=2, SHARD_THE_STATE="1").wait(200) == 0
+    assert launch(tmp_path / "moved", 100, devices=2, LAST_DEVICE="1").wait(200) == 0
     assert_same(tmp_path / "moved", reference, atol=1e-4)
 
 
@@ -85,9 +86,18 @@ def test_two_processes_survive_a_kill_and_match_one(tmp_path, reference):
             process.kill()
             process.wait()
         assert not (tmp_path / "result.safetensors").exists()
-        pair = launch_pair(tmp_path, 100)
+        pair = launch_pair(tmp_path, 100, SHARD_THE_STATE="1")
         assert [process.wait(200) for process in pair] == [0, 0]
     finally:
         for process in pair:
             process.kill()
     assert_same(tmp_path, reference, atol=1e-4)
+
+
+def test_a_sigterm_before_distributed_training_begins_still_stops_it(tmp_path):
+    pair = launch_pair(tmp_path, 100, SIGTERM_AT_START="1")
+    try:
+        assert [process.wait(200) for process in pair] == [128 + signal.SIGTERM] * 2
+    finally:
+        for process in pair:
+            process.kill()

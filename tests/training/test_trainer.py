@@ -12,6 +12,7 @@ import optax
 import pytest
 
 import gxflow as gx
+from gxflow.training import lock
 from gxflow.training.history import History
 
 X = np.random.default_rng(0).normal(3, 1, (64, 2)).astype("float32")
@@ -343,3 +344,132 @@ def test_a_line_search_gets_the_loss():
 
     result = train(objective=bowl, data=None, optimizer=optax.lbfgs())
     np.testing.assert_allclose(result.model, 3, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "optimizer", [optax.lookahead(optax.sgd(0.5), 2, 0.5), optax.contrib.sophia(0.1)]
+)
+def test_optimisers_with_needs_of_their_own(optimizer):
+    def bowl(w, batch, key):
+        return jnp.sum((w - 3) ** 2) / 2
+
+    result = train(objective=bowl, data=None, optimizer=optimizer, steps=300)
+    np.testing.assert_allclose(result.model, 3, atol=0.1)
+
+
+def test_the_ema_of_bfloat16_weights_moves():
+    def drift(w, batch, key):
+        return jnp.sum((w - 1 - batch) ** 2).astype("float32")
+
+    data = [np.float32(0)] * 3000 + [np.float32(1)] * 1000
+    options = {"objective": drift, "optimizer": optax.sgd(0.5), "average": 0.999, "steps": 4000}
+    coarse, fine = (
+        train(model=jnp.ones(1, dtype), data=iter(data), **options).model
+        for dtype in (jnp.bfloat16, jnp.float32)
+    )
+    assert coarse.dtype == jnp.bfloat16
+    assert float(coarse[0]) == pytest.approx(float(fine[0]), abs=0.01)
+    assert fine[0] > 1.8
+
+
+@pytest.mark.parametrize("on_device", [True, False])
+def test_rows_are_drawn_by_their_weights(on_device):
+    data = gx.Batches(np.eye(4, dtype="f4"), 500, weights=[0, 1, 3, 0], on_device=on_device)
+    result = train(
+        model=jnp.zeros(4),
+        objective=lambda w, batch, key: -w @ batch.mean(0),
+        data=data,
+        optimizer=optax.sgd(0.01),
+        steps=100,
+    )
+    np.testing.assert_allclose(result.model, [0, 0.25, 0.75, 0], rtol=0.02)
+
+
+def test_the_users_model_and_every_snapshot_outlive_donation():
+    model, seen = jnp.zeros(2), []
+    train(model=model, average=0.5, callbacks=[gx.Callback(seen.append, 4)])
+    np.testing.assert_array_equal(model, 0)
+    assert_identical(seen[0], train(steps=4, average=0.5))
+
+
+def test_batches_on_the_device_give_the_same_run():
+    assert_identical(train(data=map(jnp.asarray, stream())), train(data=stream()))
+
+
+@pytest.mark.parametrize("data", DATA.values(), ids=DATA)
+def test_an_accelerators_blocks_stop_at_exact_steps(data, as_if_on_a_gpu):
+    options = {"steps": 37, "average": 0.9, "validation": gx.Validation(jnp.sum, 32)}
+    expected = train(data=data(), **options)
+    with as_if_on_a_gpu():
+        found = train(data=data(), **options)
+    assert found.step == 37
+    np.testing.assert_allclose(found.state.average, expected.state.average, rtol=1e-5)
+    np.testing.assert_allclose(found.history["loss"], expected.history["loss"], rtol=1e-5)
+
+
+def test_running_out_of_memory_names_the_remedies_and_loses_no_checkpoint(tmp_path):
+    def hungry(w, batch, key):
+        wide = jnp.sort(jax.random.normal(key, (2**20, 2**30 if len(batch) == 5 else 1)), 0)
+        return objective(w, batch, key)[0] + (len(batch) == 5) * wide[7, ::999].sum()
+
+    with pytest.raises(MemoryError, match=r"`batch_size`.*`accumulate`"):
+        train(tmp_path, objective=hungry, data=[X, X[:5]], trainer={"checkpoint_every": 1})
+    np.testing.assert_allclose(gx.load(max(tmp_path.glob("step-*"))), 0.1, rtol=1e-4)
+
+
+def test_rounding_never_forbids_a_resume(tmp_path):
+    def run(error, steps):
+        shift = jnp.full(2, 0.3 + error)
+        return train(
+            tmp_path,
+            model=jnp.array([1, 2.5 + error]),
+            objective=lambda w, batch, key: objective((1.7 + error) * w, batch + shift, key),
+            data=gx.Batches(X * (1 + error * np.sign(X - 3)), 16),
+            steps=steps,
+        )
+
+    run(0, 4)
+    assert run(2e-7, 10).step == 10
+
+
+def test_another_jax_resumes_but_still_sees_a_new_rate(tmp_path, monkeypatch):
+    def rearranged(w, batch, key):
+        return objective(2 * w / 2, batch, key)
+
+    train(tmp_path, steps=4)
+    monkeypatch.setattr(jax, "__version__", "99.0.0")
+    with pytest.raises(gx.CheckpointMismatchError, match=r"has 0\.03 where it had 0\.1"):
+        train(tmp_path, optimizer=optax.adam(0.03))
+    assert train(tmp_path, objective=rearranged).step == 10
+
+
+@pytest.mark.parametrize("optimizer", [optax.adam(1e-6), optax.sgd(1e-6)])
+def test_a_changed_run_can_go_on_anyway(tmp_path, optimizer):
+    before = train(tmp_path, steps=4)
+    after = train(tmp_path, optimizer=optimizer, trainer={"resume_anyway": True})
+    assert after.history["step"].tolist() == list(range(1, 11))
+    np.testing.assert_allclose(after.model, before.model, atol=1e-4)
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_without_flock_a_live_run_is_respected_and_a_dead_one_is_not(tmp_path, monkeypatch, number):
+    def flock(*arguments):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", flock)
+    monkeypatch.setattr(lock, "_HEARTBEAT_SECONDS", 0.02)
+    with pytest.raises(RuntimeError, match="Another run is using"):
+        train(tmp_path, callbacks=[gx.Callback(lambda result: train(tmp_path), 5)])
+    (tmp_path / ".heartbeat").write_text("left by a job that was killed on another node")
+    assert train(tmp_path).step == 10
+
+
+def test_an_open_metrics_file_does_not_end_training(tmp_path, monkeypatch):
+    def replace(source, target, replace=os.replace):
+        if str(target).endswith("metrics.csv"):
+            raise PermissionError(errno.EACCES, "The file is open in another program")
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", replace)
+    assert_identical(train(tmp_path), train(tmp_path))
+    assert (tmp_path / "step-0000000010.safetensors").exists()

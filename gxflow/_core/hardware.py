@@ -1,0 +1,33 @@
+"""Which hardware the present call runs on."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+
+import jax
+
+
+def platform() -> str:
+    """`"cpu"`, `"gpu"` or `"tpu"`: that of `jax.default_device` if one is set."""
+    device = jax.default_device.value
+    return jax.default_backend() if device is None else getattr(device, "platform", device)
+
+
+def is_accelerated() -> bool:
+    return platform() != "cpu"
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def thread_settings() -> Callable[[], contextlib.AbstractContextManager]:
+    """A context that gives another thread this one's float type and default device."""
+    x64, device = jax.enable_x64.value, jax.default_device.value
+
+    @contextlib.contextmanager
+    def settings() -> Iterator[None]:
+        with jax.enable_x64(x64), jax.default_device(device):
+            yield
+
+    return settings

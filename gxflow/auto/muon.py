@@ -1,0 +1,134 @@
+"""The default optimiser: Muon (Jordan et al. 2024) on hidden matrices, and Adam on the rest."""
+
+import collections
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int, PyTree
+
+_SMALLEST_SIDE = 32
+_MUON_DECAY, _ADAM_DECAYS = 0.95, (0.9, 0.99)
+_QUINTIC, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
+# The attributes under which gxflow's nets keep embeddings, and their first and last layers.
+_OUTER = {"first", "last", "gain", "positions", "labels", "values", "embeddings"}
+
+
+class MuonState(NamedTuple):
+    count: Int[Array, ""]
+    momentum: PyTree[Array]
+    variance: PyTree[Array]  # of the weights that Adam trains
+
+
+@dataclasses.dataclass(frozen=True)
+class Muon:
+    """An optax optimiser whose rates warm up briefly, then decay linearly to 0 at `steps`.
+
+    Attributes:
+        outer: Whether Muon also takes large embeddings and first and last layers.
+    """
+
+    muon_rate: float
+    adam_rate: float
+    steps: int
+    outer: bool = False
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """What a resumed run must agree with. It leaves `steps` out, so a run can be extended."""
+        return {"rates": [self.muon_rate, self.adam_rate]}
+
+    def init(self, weights: PyTree) -> MuonState:
+        zeros = jax.tree.map(lambda w: jnp.zeros_like(w, jnp.promote_types(w.dtype, "f4")), weights)
+        variance = eqx.filter(zeros, self._is_hidden(weights), inverse=True)
+        return MuonState(jnp.zeros((), jnp.int32), zeros, variance)
+
+    def update(
+        self, gradient: PyTree, state: MuonState, weights: PyTree = None
+    ) -> tuple[PyTree, MuonState]:
+        count, hidden = state.count + 1, self._is_hidden(gradient)
+        (hidden_gradient, gradient), (hidden_momentum, momentum) = (
+            eqx.partition(tree, hidden) for tree in (gradient, state.momentum)
+        )
+        adam = optax.scale_by_adam(*_ADAM_DECAYS)
+        moments: Any = optax.ScaleByAdamState(state.count, momentum, state.variance)
+        adam_step, moments = adam.update(gradient, moments)
+
+        hidden_momentum = optax.tree.update_moment(hidden_gradient, hidden_momentum, _MUON_DECAY, 1)
+        nesterov = optax.tree.update_moment(
+            optax.tree.bias_correction(hidden_gradient, _MUON_DECAY, count),
+            optax.tree.bias_correction(hidden_momentum, _MUON_DECAY, count + 1),
+            _MUON_DECAY,
+            1,
+        )
+        muon_step = _scaled_by_shape(_orthogonalized(nesterov))
+
+        schedule = jnp.minimum(
+            count / (min(50, self.steps // 10) + 1), 1 - state.count / self.steps
+        )
+        updates = eqx.combine(
+            optax.tree.scale(-self.muon_rate * schedule, muon_step),
+            optax.tree.scale(-self.adam_rate * schedule, adam_step),
+        )
+        return updates, MuonState(count, eqx.combine(hidden_momentum, moments.mu), moments.nu)
+
+    def _is_hidden(self, weights: PyTree) -> PyTree[bool]:
+        outer = set() if self.outer else _outer_paths(weights)
+        return jax.tree.map_with_path(
+            lambda path, w: w.ndim == 2 and min(w.shape) >= _SMALLEST_SIDE and path not in outer,
+            weights,
+        )
+
+
+def _outer_paths(weights: PyTree) -> set[tuple]:
+    """Where the embeddings and the first and last layers are, in our nets and in Equinox's."""
+
+    def is_outer_module(node: Any) -> bool:
+        return isinstance(node, eqx.nn.MLP | eqx.nn.Embedding)
+
+    paths = set()
+    for path, node in jax.tree.leaves_with_path(weights, is_outer_module):
+        inner = [p for p, w in jax.tree.leaves_with_path(node) if w.ndim == 2]
+        if is_outer_module(node) or _OUTER & {getattr(entry, "name", None) for entry in path}:
+            paths |= {path + p for p in inner[:1] + inner[-1:]}
+    return paths
+
+
+def _orthogonalized(tree: PyTree[Array]) -> PyTree[Array]:
+    """Matrices of one shape, or of its transpose, go through the same products."""
+    matrices, structure = jax.tree.flatten(tree)
+    is_tall = [len(matrix) > len(matrix.T) for matrix in matrices]
+    groups = collections.defaultdict(list)
+    for index, matrix in enumerate(matrices):
+        groups[tuple(sorted(matrix.shape))].append(index)
+    for group in groups.values():
+        stack = jnp.stack([matrices[i].T if is_tall[i] else matrices[i] for i in group])
+        for index, matrix in zip(group, _newton_schulz(stack), strict=True):
+            matrices[index] = matrix.T if is_tall[index] else matrix
+    return jax.tree.unflatten(structure, matrices)
+
+
+def _newton_schulz(stack: Float[Array, "k short long"]) -> Float[Array, "k short long"]:
+    """Bring every singular value close to 1."""
+    a, b, c = _QUINTIC
+
+    def iterate(_: Array, x: Array) -> Array:
+        gram, identity = x @ x.conj().mT, jnp.eye(x.shape[1], dtype=x.dtype)
+        return (a * identity + b * gram + c * (gram @ gram)) @ x
+
+    norms = jnp.linalg.norm(stack, axis=(1, 2), keepdims=True)
+    return jax.lax.fori_loop(0, _ITERATIONS, iterate, stack / (norms + 1e-8))
+
+
+def _scaled_by_shape(tree: PyTree[Array]) -> PyTree[Array]:
+    """Widening layers take longer steps. Equinox's have their outputs first, and ours last."""
+
+    def scale(node: Any) -> Any:
+        power = -1 if isinstance(node, eqx.nn.Linear) else 1
+        return jax.tree.map(lambda w: w * math.sqrt(max((len(w.T) / len(w)) ** power, 1)), node)
+
+    return jax.tree.map(scale, tree, is_leaf=lambda node: isinstance(node, eqx.nn.Linear))
