@@ -1,6 +1,7 @@
 """Couplings: which source sample each data sample is paired with."""
 
 import abc
+import dataclasses
 import itertools
 import math
 from types import ModuleType
@@ -12,7 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
+from ._core import precision
 from ._core.checks import check_count, is_concrete
+from .spaces.base import Manifold
 
 # The cost of pairing across real conditions, relative to that of moving a sample.
 _CONDITION_WEIGHT = 100.0
@@ -50,6 +53,23 @@ class Coupling(eqx.Module):
     def pair(self, key: PRNGKeyArray, x0: Array, x1: Array, cond: Array | None) -> Array:
         """The same on checked input. On failure it is NaN, never random pairs."""
 
+    def on(self, manifold: Manifold) -> "Coupling":
+        """The same coupling, measuring distances along this manifold."""
+        return self
+
+
+class _ByDistance(Coupling):
+    manifold: Manifold | None = eqx.field(default=None, kw_only=True)
+
+    def on(self, manifold: Manifold) -> Coupling:
+        return self if manifold.is_flat else dataclasses.replace(self, manifold=manifold)
+
+    def _geodesic_costs(self, x0: Array, x1: Array) -> Array | None:
+        if self.manifold is None:
+            return None
+        costs = self.manifold.squared_distance(*jnp.broadcast_arrays(x1[:, None], x0))
+        return jax.lax.stop_gradient(costs.reshape(len(x1), len(x0), -1).sum(-1))
+
 
 @eqx.filter_jit
 def _pair(coupling: Coupling, key: PRNGKeyArray, x0: Array, x1: Array, cond: Array | None) -> Array:
@@ -70,7 +90,7 @@ class Paired(Coupling):
         return x0
 
 
-class OptimalTransport(Coupling):
+class OptimalTransport(_ByDistance):
     """The pairs of least total squared distance (Tong et al. 2024; Pooladian et al. 2023).
 
     Solving costs about the cube of the size, so a larger batch is solved in equal groups of
@@ -84,26 +104,25 @@ class OptimalTransport(Coupling):
 
     def pair(self, key: PRNGKeyArray, x0: Array, x1: Array, cond: Array | None) -> Array:
         size = len(x0)
-        groups = math.ceil(size / self.group_size)
-        edges = np.linspace(0, size, groups + 1).astype(int)
+        edges = np.linspace(0, size, math.ceil(size / self.group_size) + 1).astype(int)
 
-        def assign(x0: np.ndarray, x1: np.ndarray, cond: np.ndarray | None) -> np.ndarray:
-            x0, x1, cond = jax.tree.map(np.asarray, (x0, x1, cond))
-            parts = (slice(a, b) for a, b in itertools.pairwise(edges))
-            return np.concatenate(
-                [
-                    _assignment(x0[p], x1[p], None if cond is None else cond[p], p.start)
-                    for p in parts
-                ]
-            )
+        def assign(groups: list[tuple]) -> np.ndarray:
+            orders = map(_assignment, *zip(*jax.tree.map(np.asarray, groups), strict=True), edges)
+            return np.concatenate(list(orders))
 
         flat = jax.lax.stop_gradient(jax.tree.map(lambda a: a.reshape(size, -1), (x0, x1, cond)))
+        groups = [
+            (
+                *jax.tree.map(lambda a, part=part: a[part], flat),
+                self._geodesic_costs(x0[part], x1[part]),
+            )
+            for part in itertools.starmap(slice, itertools.pairwise(edges))
+        ]
         result = jax.ShapeDtypeStruct((size,), jnp.int32)
-        order = jax.pure_callback(assign, result, *flat, vmap_method="sequential")
-        return _take(x0, order)
+        return _take(x0, jax.pure_callback(assign, result, groups, vmap_method="sequential"))
 
 
-class Sinkhorn(Coupling):
+class Sinkhorn(_ByDistance):
     """Pairs drawn from the entropic transport plan (Cuturi 2013), solved in the log domain.
 
     Attributes:
@@ -122,8 +141,10 @@ class Sinkhorn(Coupling):
 
     def pair(self, key: PRNGKeyArray, x0: Array, x1: Array, cond: Array | None) -> Array:
         flat = jax.tree.map(lambda a: a.reshape(len(a), -1), (x0, x1, cond))
-        with jax.default_matmul_precision("highest"):
-            cost = jax.lax.stop_gradient(_costs(*flat, xp=jnp))
+        with precision.full():
+            cost = self._geodesic_costs(x0, x1)
+            cost = _squared_distances(flat[1], flat[0]) if cost is None else cost
+            cost = jax.lax.stop_gradient(_with_conditions(cost, flat[2], jnp))
 
         def iterate(carry: tuple) -> tuple:
             count, potential, epsilon, _ = carry
@@ -154,26 +175,32 @@ def _squared_distances(a: Any, b: Any) -> Any:
     return (a**2).sum(1)[:, None] + (b**2).sum(1) - 2 * a @ b.T
 
 
-def _costs(x0: Any, x1: Any, cond: Any, xp: ModuleType) -> Any:
-    cost = _squared_distances(x1, x0)
+def _with_conditions(cost: Any, cond: Any, xp: ModuleType) -> Any:
     if cond is None:
         return cost
     if cond.dtype.kind in "biu":
         return xp.where((cond[:, None] == cond).all(-1), cost, xp.inf)
+    cond = xp.where(xp.isnan(cond), 0, cond)  # the padding of sets
     spread = cond.std(0)
     cond = cond / xp.where(spread > 0, spread, 1)
     return cost + _CONDITION_WEIGHT * cost.mean() / 2 * _squared_distances(cond, cond)
 
 
-def _assignment(x0: np.ndarray, x1: np.ndarray, cond: np.ndarray | None, offset: int) -> np.ndarray:
+def _assignment(
+    x0: np.ndarray, x1: np.ndarray, cond: np.ndarray | None, cost: np.ndarray | None, offset: int
+) -> np.ndarray:
     from scipy.optimize import linear_sum_assignment
 
-    if not all(np.isfinite(a).all() for a in (x0, x1, cond) if a is not None):
+    if not all(np.isfinite(a).all() for a in (x0, x1, cost) if a is not None) or (
+        cond is not None and np.isinf(cond).any()
+    ):
         return np.full(len(x0), np.iinfo(np.int32).max, np.int32)
-    x0, x1 = x0.astype(float), x1.astype(float)
-    # Scaling one side does not change the best pairs either.
-    scale = np.sqrt(x1.var(0).sum() / (x0.var(0).sum() or 1)) or 1
-    cost = np.asarray(_costs(scale * x0, x1, cond, np))
+    if cost is None:
+        x0, x1 = x0.astype(float), x1.astype(float)
+        # Scaling one side does not change the best pairs either.
+        scale = np.sqrt(x1.var(0).sum() / (x0.var(0).sum() or 1)) or 1
+        cost = _squared_distances(x1, scale * x0)
+    cost = _with_conditions(np.asarray(cost, float), cond, np)
     return (offset + linear_sum_assignment(_with_head_start(cost))[1]).astype(np.int32)
 
 

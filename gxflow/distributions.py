@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ._core.batching import Rows
-from ._core.calls import call, nan_rows
+from ._core.calls import Outcome, call, failing_where_nan
 from ._core.checks import (
     Shape,
     ShapeLike,
@@ -21,6 +21,7 @@ from ._core.checks import (
     is_concrete,
 )
 from ._core.frozen import Frozen
+from .spaces.base import Manifold
 from .storage import register
 
 
@@ -47,6 +48,7 @@ class ProbabilityDistribution(eqx.Module):
 
     shape: eqx.AbstractVar[Shape]
     cond_shape = None
+    cond_space = None
     classes = None
 
     def __hash__(self) -> int:
@@ -68,11 +70,11 @@ class ProbabilityDistribution(eqx.Module):
         self, key: PRNGKeyArray, n: ShapeLike | None = None, *, cond: ArrayLike | None = None
     ) -> Array:
         """Draw samples with the leading axes `n`, or one for each condition if `n` is left out."""
-        return call(self, _sample, key=key, n=n, cond=cond)
+        return call(_sample, self, key=key, n=n, cond=cond)
 
     def log_prob(self, x: ArrayLike, *, cond: ArrayLike | None = None) -> Float[Array, "..."]:
         """The log-density in nats. The leading axes of `x` and `cond` broadcast."""
-        return call(self, _log_prob, x=x, cond=cond)
+        return call(_log_prob, self, x=x, cond=cond)
 
     def sample_and_log_prob(
         self, key: PRNGKeyArray, n: ShapeLike | None = None, *, cond: ArrayLike | None = None
@@ -82,14 +84,25 @@ class ProbabilityDistribution(eqx.Module):
         return x, self.log_prob(x, cond=cond)
 
 
-def _sample(shared: tuple[ProbabilityDistribution, None], rows: Rows) -> tuple[Array, Array]:
-    x = rows.map(shared[0].sample_one, rows.keys, rows.data[1])
-    return x, nan_rows(x)
+def _sample(distribution: ProbabilityDistribution, rows: Rows) -> Outcome:
+    return failing_where_nan(rows.map(distribution.sample_one, rows.keys, rows.cond))
 
 
-def _log_prob(shared: tuple[ProbabilityDistribution, None], rows: Rows) -> tuple[Array, Array]:
-    log_p = rows.map(shared[0].log_prob_one, *rows.data)
-    return log_p, nan_rows(log_p)
+def _log_prob(distribution: ProbabilityDistribution, rows: Rows) -> Outcome:
+    return failing_where_nan(rows.map(distribution.log_prob_one, rows.x, rows.cond))
+
+
+class Noise(ProbabilityDistribution):
+    """A manifold's own source distribution."""
+
+    shape: Shape = eqx.field(static=True)
+    manifold: Manifold
+
+    def sample_one(self, key: PRNGKeyArray, cond: None) -> Array:
+        return self.manifold.sample_noise(key, self.shape)
+
+    def log_prob_one(self, x: Array, cond: None) -> Float[Array, ""]:
+        return jnp.sum(self.manifold.noise_log_prob(x))
 
 
 @register

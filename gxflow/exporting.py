@@ -1,14 +1,20 @@
 """Models as StableHLO programs that run without gxflow."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
-from ._core.checks import THREEFRY, float_dtype
+from ._core.checks import THREEFRY, Shape, float_dtype
+from ._core.hardware import targeting
 from .models.base import GenerativeModel
 from .models.cnf import ContinuousNormalizingFlow
+from .spaces.base import Space
+
+_RAW_KEY = jax.ShapeDtypeStruct((2,), jnp.uint32)
 
 
 def export_sampler(
@@ -34,7 +40,7 @@ def export_sampler(
     def sample(key: jax.Array, cond: Any = None) -> jax.Array:
         return model.sample(_from_raw(key), cond=cond, **options)
 
-    return _export(jax.vmap(sample), model, [((2,), jnp.uint32)], [], platforms)
+    return _export(jax.vmap(sample), model, [_RAW_KEY], [], platforms)
 
 
 def export_log_prob(
@@ -52,8 +58,14 @@ def export_log_prob(
         cond = rest[0] if len(rest) > needs_key else None
         return flow.log_prob(x, cond=cond, key=_from_raw(rest[-1]) if needs_key else None)
 
-    keys = [jax.ShapeDtypeStruct((2,), jnp.uint32)] * needs_key
-    return _export(log_prob, flow, [(flow.shape, float_dtype())], keys, platforms)
+    keys = [_RAW_KEY] * needs_key
+    return _export(log_prob, flow, [_described(flow.space, flow.shape)], keys, platforms)
+
+
+def _described(space: Space | None, shape: Shape) -> PyTree[jax.ShapeDtypeStruct]:
+    """One value as the user passes it: an array, or a dict of them."""
+    packed = jax.ShapeDtypeStruct(shape, float_dtype())
+    return packed if space is None else jax.eval_shape(lambda x: space.unpack(x), packed)
 
 
 def _from_raw(key: jax.Array) -> jax.Array:
@@ -66,9 +78,19 @@ def _export(
     if not isinstance(model, GenerativeModel):
         raise TypeError(f"Only flows and flow maps can be exported, not a {type(model).__name__}.")
     if model.classes is not None:
-        rows = [*rows, ((), jnp.int32)]
+        rows = [*rows, jax.ShapeDtypeStruct((), jnp.int32)]
     elif model.cond_shape is not None:
-        rows = [*rows, (model.cond_shape, float_dtype())]
+        rows = [*rows, _described(model.cond_space, model.cond_shape)]
     (n,) = jax.export.symbolic_shape("n")
-    arguments = [jax.ShapeDtypeStruct((n, *shape), dtype) for shape, dtype in rows]
-    return jax.export.export(jax.jit(function), platforms=platforms)(*arguments, *shared)
+    arguments = jax.tree.map(lambda row: jax.ShapeDtypeStruct((n, *row.shape), row.dtype), rows)
+    platforms = platforms or [jax.export.default_export_platform()]
+
+    def traced_for(platform: str, *arguments: jax.Array) -> Any:
+        with targeting(platform):  # each platform works on its own number of rows at a time
+            return function(*arguments)
+
+    def on_any(*arguments: jax.Array) -> Any:
+        versions = {name: functools.partial(traced_for, name) for name in platforms}
+        return jax.lax.platform_dependent(*arguments, **versions)
+
+    return jax.export.export(jax.jit(on_any), platforms=platforms)(*arguments, *shared)

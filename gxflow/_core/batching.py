@@ -5,9 +5,10 @@ A traced call is one program. Each row's key depends on its index alone, so both
 same numbers.
 """
 
+import dataclasses
 import functools
 import math
-import os
+import operator
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -19,110 +20,137 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from .checks import THREEFRY, Shape, is_tracing
+from .hardware import cores, is_accelerated, thread_settings
+from .tracing import results as traced_results
 
-_BLOCKS_PER_CHUNK = 32
+_BLOCKS_PER_CHUNK, _BLOCKS_PER_DEVICE_CHUNK = 32, 4
+_IDLE_SHARE = 64  # an accelerator works this fraction of a block as fast as it does one row
+_LARGEST_ACTIVATION = 2**28  # bytes, of which a net holds about ten at once
+_MARK = 7919  # a prime that tells the axis of rows from a net's own
 
 
 class Rows(eqx.Module):
-    """Rows of `data`, each with a key. The first `count` are real and the rest are padding."""
+    """Rows of input, each with a key. Any from `count` on are padding."""
 
-    data: PyTree[Array]
+    x: Array | None
+    cond: Array | None
     keys: PRNGKeyArray
-    count: Int[Array, ""]
+    count: Int[Array, ""] | None
     width: int = eqx.field(static=True)  # how many rows to work on at a time
-    padded: bool = eqx.field(static=True, default=False)
+
+    def keys_for(self, purpose: int) -> PRNGKeyArray:
+        """A key for each row, independent of those for any other purpose."""
+        return jax.vmap(jax.random.fold_in, (0, None))(self.keys, purpose)
+
+    def fitting(self, function: Callable[..., PyTree], *rows: PyTree[Array]) -> "Rows":
+        """With a width at which the activations of `function` fit an accelerator's memory."""
+        if not is_accelerated():
+            return self
+        marked = jax.tree.map(lambda a: jax.ShapeDtypeStruct((_MARK, *a.shape[1:]), a.dtype), rows)
+        arrays = traced_results(jax.make_jaxpr(jax.vmap(function))(*marked))
+        sizes = [a.size // _MARK * a.dtype.itemsize for a in arrays if a.size % _MARK == 0]
+        most = _power_of_two(_LARGEST_ACTIVATION / max([1, *sizes]), math.floor)
+        return dataclasses.replace(self, width=min(self.width, most))
 
     def map(self, function: Callable[..., PyTree], *rows: PyTree[Array]) -> PyTree[Array]:
         """Like `vmap(function)(*rows)`, but holding only `width` rows' work at once."""
-        size = self.keys.shape[0]
-        if not self.padded or size == self.width:
-            return in_blocks(function, self.width, *rows)
-
-        @jax.jit  # so that finding the results' shapes does not trace it a second time
-        def block(start: Array) -> PyTree[Array]:
-            cut = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, self.width), rows)
-            return jax.vmap(function)(*cut)
-
-        def fill(index: Array, results: PyTree[Array]) -> PyTree[Array]:
-            start = index * self.width
-            put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
-            return jax.tree.map(put, results, block(start))
-
-        shapes = block.eval_shape(self.count)
-        empty = jax.tree.map(lambda a: jnp.zeros((size, *a.shape[1:]), a.dtype), shapes)
-        # A loop of run-time length spends nothing on blocks of padding.
-        return jax.lax.fori_loop(jnp.int32(0), -(-self.count // self.width), fill, empty)
+        width = self.fitting(function, *rows).width
+        return in_blocks(function, width, *rows, count=self.count)
 
 
-def fold_each(keys: PRNGKeyArray, purpose: int) -> PRNGKeyArray:
-    """Independent keys for one `purpose`, from the rows' keys."""
-    return jax.vmap(jax.random.fold_in, (0, None))(keys, purpose)
+def in_blocks(
+    function: Callable[..., PyTree], width: int, *rows: PyTree[Array], count: Array | None = None
+) -> PyTree[Array]:
+    """`vmap(function)(*rows)`, `width` rows at a time.
 
-
-def in_blocks(function: Callable[..., PyTree], width: int, *rows: PyTree[Array]) -> PyTree[Array]:
+    With a `count`, the rows fill whole blocks, and those that hold only padding are skipped.
+    """
     size = jax.tree.leaves(rows)[0].shape[0]
     if jax.export.is_symbolic_dim(size) or size <= width:
         return jax.vmap(function)(*rows)
-    # Padding to whole blocks keeps `lax.map` from compiling a second copy for the rest.
-    padded = jnp.minimum(jnp.arange(size + -size % width), size - 1)
-    blocks = jax.tree.map(lambda a: a[padded], rows)
-    results = jax.lax.map(lambda row: function(*row), blocks, batch_size=width)
-    return jax.tree.map(lambda a: a[:size], results)
+    if count is None:
+        # Padding to whole blocks keeps `lax.map` from compiling a second copy for the rest.
+        padded = jnp.minimum(jnp.arange(size + -size % width), size - 1)
+        blocks = jax.tree.map(lambda a: a[padded], rows)
+        results = jax.lax.map(lambda row: function(*row), blocks, batch_size=width)
+        return jax.tree.map(lambda a: a[:size], results)
+
+    @jax.jit  # so that finding the results' shapes does not trace it a second time
+    def block(start: Array) -> PyTree[Array]:
+        cut = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, width), rows)
+        return jax.vmap(function)(*cut)
+
+    def fill(index: Array, results: PyTree[Array]) -> PyTree[Array]:
+        put = functools.partial(
+            jax.lax.dynamic_update_slice_in_dim, start_index=index * width, axis=0
+        )
+        return jax.tree.map(put, results, block(index * width))
+
+    empty = jax.tree.map(
+        lambda a: jnp.zeros((size, *a.shape[1:]), a.dtype), block.eval_shape(count)
+    )
+    return jax.lax.fori_loop(jnp.int32(0), -(-count // width), fill, empty)
 
 
 def block_width(numbers: int, passes: int = 1) -> int:
     """How many rows fill a CPU's cache or a GPU, at `passes` net evaluations for each row."""
-    if jax.default_backend() == "cpu":
+    if not is_accelerated():
         return max(max(192 // max(numbers // 16, 1), 32) // math.ceil(passes / 4), 4)
-    rows = 2**17 // (max(passes, 2) * max(numbers // 64, 1))
-    return 2 ** int(math.log2(max(rows, 4)))
+    return _power_of_two(max(2**17 / (max(passes, 2) * max(numbers // 64, 1)), 4), math.floor)
+
+
+def _power_of_two(number: float, rounded: Callable[[float], int]) -> int:
+    return 2 ** rounded(math.log2(max(number, 1)))
 
 
 def over_rows(
-    compute: Callable[[Any, Rows], PyTree[Array]],
-    shared: PyTree,
-    data: PyTree,
+    compute: Callable[[Rows], PyTree[Array]],
+    x: Any,
+    cond: Any,
     *,
     key: PRNGKeyArray | None,
     batch: Shape,
     width: int,
 ) -> PyTree:
-    """Call `compute(shared, rows)` on `data`, whose leaves have the leading axes `batch`.
+    """Call `compute`, which must be a pytree, on inputs that have the leading axes `batch`.
 
-    The results of a plain call are on the host.
+    The results of a plain call on a CPU are NumPy arrays.
     """
     size: Any = math.prod(batch)  # symbolic under `jax.export`
-    data = jax.tree.map(lambda a: a.reshape(size, *a.shape[len(batch) :]), data)
+    inputs = jax.tree.map(lambda a: a.reshape(size, *a.shape[len(batch) :]), (x, cond))
     if is_tracing():
-        count = jnp.asarray(size, "int32")
         # With no threads of ours, XLA needs wider blocks to share each one between cores.
-        width *= max(_threads() // 2, 1)
-        results = _run(compute, shared, data, key, 0, count, size, width, False)
+        chunk = _Chunk(size, width if is_accelerated() else width * max(cores() // 2, 1))
+        results = _run(compute, inputs, key, 0, None, chunk)
     else:
-        results = _in_chunks(compute, shared, data, key, size, width)
+        in_chunks = _on_accelerator if is_accelerated() else _on_threads
+        results = in_chunks(compute, inputs, key, size, width)
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), results)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chunk:
+    size: int
+    width: int
 
 
 @eqx.filter_jit
 def _run(
-    compute: Callable[[Any, Rows], PyTree[Array]],
-    shared: PyTree,
-    data: PyTree,
+    compute: Callable[[Rows], PyTree[Array]],
+    inputs: tuple[Array | None, Array | None],
     key: PRNGKeyArray | None,
     start: Any,
     count: Any,
-    size: int,
-    width: int,
-    padded: bool,
+    chunk: _Chunk,
 ) -> PyTree[Array]:
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(_threefry(key), start + jnp.arange(size))
-    rows = Rows(data, keys, count, width, padded)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(_threefry(key), start + jnp.arange(chunk.size))
+    rows = Rows(*inputs, keys, count, chunk.width)
     if not jax.sharding.get_abstract_mesh().explicit_axes:
-        return compute(shared, rows)
+        return compute(rows)
     # Rows move between lanes, which explicit shardings cannot express, so the compiler decides.
-    arrays, rest = eqx.partition((shared, rows), eqx.is_array)
+    arrays, rest = eqx.partition((compute, rows), eqx.is_array)
     automatic = jax.sharding.auto_axes(
-        lambda arrays: compute(*eqx.combine(arrays, rest)), out_sharding=jax.P()
+        lambda arrays: operator.call(*eqx.combine(arrays, rest)), out_sharding=jax.P()
     )
     return automatic(arrays)
 
@@ -136,40 +164,45 @@ def _threefry(key: PRNGKeyArray | None) -> PRNGKeyArray:
     return jax.random.wrap_key_data(jax.random.bits(key, (2,), "uint32"), impl=THREEFRY)
 
 
-def _in_chunks(
-    compute: Callable[[Any, Rows], PyTree[Array]],
-    shared: PyTree,
-    data: PyTree,
-    key: PRNGKeyArray | None,
-    size: int,
-    width: int,
+def _on_accelerator(
+    compute: Callable, inputs: tuple, key: PRNGKeyArray | None, size: int, width: int
+) -> PyTree[Array]:
+    """Inputs and results stay on the device, and all chunks are queued at once."""
+    wanted = _power_of_two(max(size, width // _IDLE_SHARE), math.ceil)
+    chunk = _Chunk(min(wanted, width * _BLOCKS_PER_DEVICE_CHUNK), min(wanted, width))
+    parts = [
+        _run(compute, *_arguments(inputs, key, start, min(chunk.size, size - start), chunk))
+        for start in range(0, max(size, 1), chunk.size)
+    ]
+    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays)[:size], *parts)
+
+
+def _on_threads(
+    compute: Callable, inputs: tuple, key: PRNGKeyArray | None, size: int, width: int
 ) -> PyTree[np.ndarray]:
-    blocks = _BLOCKS_PER_CHUNK if jax.default_backend() == "cpu" else 4
     while width >= 16 and size <= width // 4:  # idle lanes cost as much as busy ones
         width = max(width // 16, 4)
-    width, capacity = (1, 1) if size == 1 else (width, width * blocks)
-    threads = _threads()
+    chunk, threads = (
+        _Chunk(1, 1) if size == 1 else _Chunk(width * _BLOCKS_PER_CHUNK, width),
+        cores(),
+    )
     # Chunks of equal length keep every core busy to the end.
-    chunks = min(threads * math.ceil(size / (capacity * threads)), math.ceil(size / width))
+    chunks = min(threads * math.ceil(size / (chunk.size * threads)), math.ceil(size / chunk.width))
     length = math.ceil(size / chunks) if size else 1
 
-    def arguments(start: int) -> tuple:
-        count = min(length, size - start)
-        chunk = jax.tree.map(lambda a: _pad(a[start : start + count], capacity), data)
-        return compute, shared, chunk, key, np.int32(start), np.int32(count), capacity, width, True
-
     def run(function: Callable, start: int) -> PyTree[np.ndarray]:
-        results = function(*arguments(start))
-        return jax.tree.map(lambda a: np.asarray(a)[: min(length, size - start)], results)
+        count = min(length, size - start)
+        results = function(compute, *_arguments(inputs, key, start, count, chunk))
+        return jax.tree.map(lambda a: np.asarray(a)[:count], results)
 
     if chunks <= 1:
         return run(_run, 0)
-    # JAX's settings belong to a thread, so compile here and only execute in the workers.
-    compiled = _run.lower(*arguments(0)).compile()  # pyright: ignore[reportFunctionMemberAccess]
-    x64 = jax.enable_x64.value
+    # Most of JAX's settings belong to a thread, so compile here and only execute in the workers.
+    compiled = _run.lower(compute, *_arguments(inputs, key, 0, length, chunk)).compile()  # pyright: ignore[reportFunctionMemberAccess]
+    settings = thread_settings()
 
     def work(start: int) -> PyTree[np.ndarray]:
-        with jax.enable_x64(x64):
+        with settings():
             return run(compiled, start)
 
     with ThreadPoolExecutor(threads) as pool:
@@ -177,13 +210,15 @@ def _in_chunks(
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
 
-def _pad(rows: np.ndarray, capacity: int) -> np.ndarray:
-    padded = np.zeros((capacity, *rows.shape[1:]), rows.dtype)
-    padded[: len(rows)] = rows
-    return padded
+def _arguments(
+    inputs: tuple, key: PRNGKeyArray | None, start: int, count: int, chunk: _Chunk
+) -> tuple:
+    def cut(rows: Any) -> Any:
+        rows = rows[start : start + count]
+        if isinstance(rows, jax.Array):
+            return jnp.pad(rows, [(0, chunk.size - count)] + [(0, 0)] * (rows.ndim - 1))
+        padded = np.zeros((chunk.size, *rows.shape[1:]), rows.dtype)
+        padded[:count] = rows
+        return padded
 
-
-def _threads() -> int:
-    if jax.default_backend() != "cpu":
-        return 1
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return jax.tree.map(cut, inputs), key, np.int32(start), np.int32(count), chunk

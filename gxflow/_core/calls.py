@@ -6,12 +6,12 @@ These are functions, because Equinox takes as long to bind a method as XLA takes
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
 from .batching import Rows, block_width, over_rows
 from .checks import (
@@ -22,53 +22,87 @@ from .checks import (
     as_shape,
     float_dtype,
     is_concrete,
+    is_tracing,
     leading_axes,
 )
 
 
+class Declared(Protocol):
+    """What a distribution says of its samples and conditions."""
+
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def cond_shape(self) -> Shape | None: ...
+    @property
+    def classes(self) -> int | None: ...
+    @property
+    def cond_space(self) -> Any: ...
+
+
+class Outcome(NamedTuple):
+    """The results of a compiled body, and the rows to warn of."""
+
+    results: PyTree[Array]
+    failed: Bool[Array, " n"] | None
+
+
+class _Bound(NamedTuple):
+    body: Callable[..., Outcome]
+    model: PyTree
+    options: dict[str, Any]
+
+    def __call__(self, rows: Rows) -> Outcome:
+        return self.body(self.model, rows, **self.options)
+
+
 def call(
-    model: Any,
-    compute: Callable[[Any, Rows], tuple[PyTree[Array], Array | None]],
+    body: Callable[..., Outcome],
+    model: Declared,
     *,
     cond: Any,
     x: Any = None,
     n: ShapeLike | None = None,
     key: PRNGKeyArray | None = None,
-    options: PyTree = None,
     passes: int = 1,
+    **options: Any,
 ) -> Any:
-    """The results of `compute((model, options), rows of (x, cond)) -> (results, failed rows)`."""
+    """The results of `body(model, rows, **options)`, which takes `passes` through a net per row."""
     shape = as_shape(model.shape)
     cond, cond_shape = checked_condition(model, cond)
     batch = () if n is None else as_shape(n)
     if x is not None:
-        x = as_numbers(x, "x").astype(float_dtype(), copy=False)
+        x = as_numbers(x, "x", keep_on_device=True).astype(float_dtype(), copy=False)
         batch = leading_axes(x, shape, "x")
     if cond is not None:
         batch = _broadcast(batch, leading_axes(cond, cond_shape, "cond"), n is not None)
+    is_plain = not is_tracing()
+    if is_plain and cond is not None and hasattr(type(model), "warn_if_unseen"):
+        type(model).warn_if_unseen(model, cond)  # pyright: ignore[reportAttributeAccessIssue]
     results, failed = over_rows(
-        compute,
-        (model, options),
-        (_broadcast_to(x, batch + shape), _broadcast_to(cond, batch + cond_shape)),
+        _Bound(body, model, options),
+        _broadcast_to(x, batch + shape),
+        _broadcast_to(cond, batch + cond_shape),
         key=None if key is None else as_key(key),
         batch=batch,
         width=block_width(math.prod(shape), passes),
     )
-    if isinstance(failed, np.ndarray) and failed.any():
+    if is_plain and failed is not None and (failed := np.asarray(failed)).any():
         warnings.warn(
-            f"{failed.sum()} of {failed.size} rows failed and are NaN: their input was not finite, "
-            "or their solve diverged or ran out of steps. `solve` gives each row's status.",
+            f"{failed.sum()} of {failed.size} rows failed and are NaN: their input was not finite "
+            "or not on the manifold, their result overflowed, or their solve diverged or ran out "
+            "of steps. `solve` gives each row's status.",
             RuntimeWarning,
             stacklevel=4,
         )
     return jax.tree.map(lambda a: jax.device_put(a) if isinstance(a, np.ndarray) else a, results)
 
 
-def nan_rows(rows: Array) -> Array:
-    return jnp.isnan(rows).any(tuple(range(1, rows.ndim)))
+def failing_where_nan(rows: Array) -> Outcome:
+    return Outcome(rows, jnp.isnan(rows).any(tuple(range(1, rows.ndim))))
 
 
-def checked_condition(model: Any, cond: Any) -> tuple[Any, Shape]:
+def checked_condition(model: Declared, cond: Any) -> tuple[Any, Shape]:
     if model.classes is None and model.cond_shape is None:
         if cond is not None:
             raise ValueError(
@@ -83,7 +117,10 @@ def checked_condition(model: Any, cond: Any) -> tuple[Any, Shape]:
             else f"labels from 0 to {model.classes - 1}"
         )
         raise ValueError(f"This model is conditional: pass `cond=` with {wanted}.")
-    cond = as_numbers(cond, "cond")
+    if model.cond_space is None:
+        cond = as_numbers(cond, "cond", keep_on_device=True)
+    else:
+        cond = model.cond_space.pack(cond, "cond")
     if model.classes is None:
         return cond.astype(float_dtype(), copy=False), as_shape(model.cond_shape or ())
     if cond.dtype.kind not in "biu":

@@ -11,6 +11,8 @@ import numpy as np
 from jax.extend.core import find_top_trace, take_current_trace
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
+from .hardware import is_accelerated
+
 Shape = tuple[int, ...]
 ShapeLike = int | Sequence[int]
 
@@ -58,10 +60,12 @@ def is_key(value: Any) -> bool:
     return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def as_numbers(value: Any, name: str) -> Any:
-    """A NumPy array, or a JAX array where the value is traced."""
+def as_numbers(value: Any, name: str, *, keep_on_device: bool = False) -> Any:
+    """A NumPy array; or a JAX array where the value is traced, or is to stay on an accelerator."""
     if is_tracing() and not isinstance(value, np.ndarray):
         return jnp.asarray(value)
+    if keep_on_device and isinstance(value, jax.Array) and is_accelerated():
+        return value
     if np.ma.is_masked(value):  # what lies under a mask is a placeholder, such as -9999
         value = value.astype(float).filled(np.nan)
     try:

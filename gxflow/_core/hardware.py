@@ -1,15 +1,28 @@
 """Which hardware the present call runs on."""
 
 import contextlib
+import contextvars
 import os
 from collections.abc import Callable, Iterator
 
 import jax
 
+_target: contextvars.ContextVar[str | None] = contextvars.ContextVar("target", default=None)
+
+
+@contextlib.contextmanager
+def targeting(name: str) -> Iterator[None]:
+    """Trace with the defaults of a platform that need not be present, as for an export."""
+    token = _target.set(name)
+    try:
+        yield
+    finally:
+        _target.reset(token)
+
 
 def platform() -> str:
     """`"cpu"`, `"gpu"` or `"tpu"`: that of `jax.default_device` if one is set."""
-    device = jax.default_device.value
+    device = _target.get() or jax.default_device.value
     return jax.default_backend() if device is None else getattr(device, "platform", device)
 
 

@@ -1,24 +1,30 @@
-"""Arrays as a training problem."""
+"""Arrays, or dicts of them, as a training problem."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PRNGKeyArray
 
 from .._core.calls import checked_condition
-from .._core.checks import as_numbers, check_finite, device_floats
+from .._core.checks import device_floats
 from ..distributions import EmpiricalDistribution, ProbabilityDistribution
 from ..models.base import GenerativeModel
-from ..models.fields import Encoder, FixedMask
-from ..nn.mixer import is_image
+from ..models.conditions import Encoder, FixedMask
 from ..objectives.method import Method, Parts
-from ..spaces import scaling
-from ..spaces.transforms import Chain, ConstantColumns, Pixels, Transform
+from ..spaces.base import Space
+from ..spaces.inference import SpaceLike, as_rows, resolve
+from ..spaces.pixels import is_pixels
+from ..spaces.real import Real
+from ..spaces.scaling import Bounds, Observations
+from ..spaces.structured import Structured
+from ..spaces.transforms import Transform
+from .condition_range import seen_range
+from .dataset import Arrays, Dataset
+from .nets import default_summary
 from .problem import Problem
 
-_FEWEST_PIXELS = 16
 _SOURCE_SAMPLES = 4096
 
 
@@ -26,58 +32,146 @@ def array_problem(
     x: Any,
     cond: Any,
     source: Any,
+    weights: Any,
     method: Method,
+    key: PRNGKeyArray,
     *,
-    bounds: Any,
+    space: SpaceLike,
+    cond_space: SpaceLike,
+    bounds: Bounds | None,
     embedding: Callable | None,
     label_dropout: float | None,
 ) -> Problem:
-    data = _checked_data(x, cond, source, method)
-    x, cond = data["x"], data.get("cond")
+    if (teacher := method.inherited()) is not None:
+        space, cond_space = space or teacher.space, cond_space or teacher.cond_space
+    if bounds is not None and (space is not None or isinstance(x, Mapping)):
+        raise ValueError(
+            "Say the bounds in `space`, as gx.Real(low, high), and leave out `bounds`."
+        )
+    x, space = resolve(x, space, "x")
+    space = space if bounds is None else _bounded(space, bounds)
+    has_labels = cond_space is None and _is_labels(cond)
+    if cond is not None:
+        cond, cond_space = resolve(cond, cond_space, "cond")
+    elif cond_space is not None:
+        raise ValueError("`cond_space` describes `cond`, which is missing. Pass both or neither.")
+    arrays = _checked_arrays(x, space, cond, cond_space, source, method)
+    classes = _count_classes(cond) if has_labels else None
+    if has_labels:
+        arrays["cond"] = cond.reshape(-1).astype(np.int32)
+    data = Dataset.of(arrays, weights)
+
     if source is not None and not isinstance(source, ProbabilityDistribution):
-        source = EmpiricalDistribution(_checked(source, "source"))
-    transform = _fit_transform(x, bounds, source, method.needs_distances)
-    is_constant = transform.constant if isinstance(transform, ConstantColumns) else None
-    classes = encoder = cond_shape = None
-    if cond is not None and cond.dtype.kind in "biu" and not _is_pixels(cond):
-        classes = _count_classes(cond)
-        data["cond"] = cond.reshape(-1).astype(np.int32)
-    elif cond is not None:
-        cond_shape = cond.shape[1:]
-        fit = scaling.fit_image_scale if is_image(cond_shape) else scaling.fit_conditions
-        encoder = Encoder(fit(cond), embedding)
-    if embedding is not None and encoder is None:
-        raise ValueError("`embedding` reads real conditions: pass `cond` as floats.")
+        source = EmpiricalDistribution(
+            arrays["x0"] if "x0" in arrays else _source_rows(source, space)
+        )
+    if teacher is None:
+        parts = _fitted_parts(data, space, source, method)
+    else:
+        parts = _parts_of(teacher)._replace(active=getattr(teacher.field, "active", None))
+        if classes != teacher.classes:
+            raise ValueError(f"`cond` must hold each of the teacher's {teacher.classes} labels.")
+        label_dropout = teacher.label_dropout
     if label_dropout is None:
         label_dropout = method.label_dropout if classes else 0.0
-    parts = Parts(
-        net=None,
-        encoder=encoder,
-        active=None if is_constant is None else FixedMask(~is_constant),
-        shape=x.shape[1:],
-        cond_shape=cond_shape,
-        classes=classes,
-        label_dropout=label_dropout,
-        source=source,
-        transform=transform,
-    )
+    parts = parts._replace(classes=classes, label_dropout=label_dropout)
+    if isinstance(cond_space, Space) and not has_labels:
+        encoder = _encoder(data, cond_space, embedding, key)
+        parts = parts._replace(encoder=encoder, cond_shape=cond.shape[1:])
+    elif embedding is not None:
+        raise ValueError("`embedding` reads real conditions: pass `cond` as floats.")
     return Problem(data, parts)
 
 
-def continued_problem(x: Any, cond: Any, source: Any, method: Method, model: Any) -> Problem:
-    """More data for a trained model, which keeps its units and its labels."""
+def continued_problem(
+    x: Any, cond: Any, source: Any, weights: Any, method: Method, model: Any
+) -> Problem:
+    """More data for a trained model, which keeps its spaces, its units and its labels."""
     if not isinstance(model, GenerativeModel):
         raise TypeError("`model` must be a ContinuousNormalizingFlow or a FlowMap.")
     if source is not None and not method.needs_pairs:
         raise ValueError("A trained `model` keeps its source, so leave out `source`.")
-    data = _checked_data(x, cond, source, method)
-    if data["x"].shape[1:] != model.shape:
-        raise ValueError(f"`x` has samples of shape {data['x'].shape[1:]}, not {model.shape}.")
-    checked_condition(model, data.get("cond"))
-    _check_representable(data["x"], model.transform)
-    declared = (model.shape, model.cond_shape, model.classes, model.label_dropout)
-    parts = Parts(None, None, None, *declared, model.explicit_source, model.transform)
-    return Problem(data, parts)
+    x, _ = resolve(x, model.space, "x")
+    if x.shape[1:] != model.shape:
+        raise ValueError(f"`x` has samples of shape {x.shape[1:]}, not {model.shape}.")
+    cond_space = model.cond_space or Real()
+    cond = None if cond is None else resolve(cond, cond_space, "cond")[0]
+    checked_condition(model, cond)
+    data = Dataset.of(_checked_arrays(x, model.space, cond, cond_space, source, method), weights)
+    if model.manifold.is_flat:
+        _check_representable(data.arrays["x"], model.transform)
+    return Problem(data, _parts_of(model))
+
+
+def _parts_of(model: GenerativeModel) -> Parts:
+    declared = (model.cond_shape, model.classes, model.label_dropout, model.explicit_source)
+    return Parts(model.space, model.shape, model.transform, *declared)
+
+
+def _fitted_parts(
+    data: Dataset, space: Space, source: ProbabilityDistribution | None, method: Method
+) -> Parts:
+    x, starts = data.arrays["x"], None
+    if source is not None:
+        starts = np.asarray(source.sample(jax.random.key(0), _SOURCE_SAMPLES))
+        if starts.shape[1:] != x.shape[1:]:
+            raise ValueError(
+                f"The source has shape {starts.shape[1:]} but the data has shape {x.shape[1:]}. "
+                "A flow cannot change the shape: give both the same one."
+            )
+    transform = space.fit(Observations(x, data.drawn(), starts, method.needs_distances))
+    varies = transform.varies(x.shape[1:])
+    active = None if varies.all() else FixedMask(jax.device_put(varies))
+    return Parts(space, x.shape[1:], transform, source=source, active=active)
+
+
+def _encoder(data: Dataset, space: Space, embedding: Callable | None, key: PRNGKeyArray) -> Encoder:
+    cond = data.arrays["cond"]
+    transform = space.fit_condition(Observations(cond, data.drawn()))
+    embedding = default_summary(space, cond.shape[1:], key) if embedding is None else embedding
+    return Encoder(transform, embedding, space, seen_range(data, space, transform))
+
+
+def _bounded(guessed: Space, bounds: Bounds) -> Space:
+    if not isinstance(bounds, Sequence | np.ndarray) or len(bounds) != 2:
+        raise ValueError(
+            f"`bounds` must be (low, high), with None for an open side. Got {bounds!r}."
+        )
+    return type(guessed)(Real(*bounds)) if isinstance(guessed, Structured) else Real(*bounds)
+
+
+def _is_labels(cond: Any) -> bool:
+    if cond is None or isinstance(cond, Mapping):
+        return False
+    cond = as_rows(cond, "cond")
+    return cond.dtype.kind in "biu" and not is_pixels(cond)
+
+
+def _source_rows(source: Any, space: Space) -> np.ndarray:
+    rows, _ = resolve(source, space, "source")
+    space.check(rows, "source")
+    return rows
+
+
+def _checked_arrays(
+    x: np.ndarray, space: Space, cond: Any, cond_space: Any, source: Any, method: Method
+) -> Arrays:
+    space.check(x, "x")
+    arrays = {"x": x}
+    if cond is not None:
+        cond_space.check_condition(cond, "cond")
+        arrays["cond"] = cond
+    if method.needs_pairs:
+        if source is None or isinstance(source, ProbabilityDistribution):
+            raise ValueError("Paired() needs `source=`: an array with one row for each row of `x`.")
+        arrays["x0"] = _source_rows(source, space)
+    for name, array in arrays.items():
+        if len(array) != len(x):
+            raise ValueError(
+                f"`{name.replace('x0', 'source')}` has {len(array)} rows but `x` has {len(x)}. "
+                "Give one for each."
+            )
+    return arrays
 
 
 def _check_representable(x: np.ndarray, transform: Transform) -> None:
@@ -91,34 +185,6 @@ def _check_representable(x: np.ndarray, transform: Transform) -> None:
             "which is outside the model's bounds or off its constant. Drop such rows, or train "
             "a new model."
         )
-
-
-def _checked_data(x: Any, cond: Any, source: Any, method: Method) -> dict[str, np.ndarray]:
-    data = {"x": _checked(x, "x")}
-    if cond is not None:
-        data["cond"] = _checked(cond, "cond")
-    if method.needs_pairs:
-        if source is None or isinstance(source, ProbabilityDistribution):
-            raise ValueError("Paired() needs `source=`: an array with one row for each row of `x`.")
-        data["x0"] = _checked(source, "source")
-    for name, array in data.items():
-        if len(array) != len(data["x"]):
-            raise ValueError(
-                f"`{name.replace('x0', 'source')}` has {len(array)} rows but `x` has "
-                f"{len(data['x'])}. Give one for each."
-            )
-    return data
-
-
-def _checked(value: Any, name: str) -> np.ndarray:
-    array = value if isinstance(value, np.memmap) else as_numbers(value, name)
-    if array.ndim == 0 or array.size == 0 or len(array) < 2:
-        raise ValueError(
-            f"`{name}` has shape {array.shape}, which is empty or a single row. "
-            "Pass at least two rows, with the shape (n, *shape)."
-        )
-    check_finite(array, name)
-    return array
 
 
 def _count_classes(labels: np.ndarray) -> int:
@@ -135,29 +201,3 @@ def _count_classes(labels: np.ndarray) -> int:
     if len(values) > 20 and np.median(counts) < 5:
         raise ValueError(f"Most of these {len(values)} labels have under 5 rows. {remedy}")
     return len(values)
-
-
-def _is_pixels(array: np.ndarray) -> bool:
-    return array.dtype == np.uint8 and math.prod(array.shape[1:]) >= _FEWEST_PIXELS
-
-
-def _fit_transform(
-    x: np.ndarray, bounds: Any, source: ProbabilityDistribution | None, shared_scale: bool
-) -> Transform:
-    if bounds is not None and (source is not None or _is_pixels(x)):
-        raise ValueError("`bounds` cannot be combined with `source` or uint8 pixels. Leave it out.")
-    if source is not None:
-        starts = np.asarray(source.sample(jax.random.key(0), _SOURCE_SAMPLES))
-        if starts.shape[1:] != x.shape[1:]:
-            raise ValueError(
-                f"The source has shape {starts.shape[1:]} but the data has shape {x.shape[1:]}. "
-                "A flow cannot change the shape: give both the same one."
-            )
-        if _is_pixels(x):
-            raise ValueError("With a `source`, pass images as floats: images.astype('float32').")
-        return scaling.fit_shared_scale(x, starts)
-    if bounds is None and (_is_pixels(x) or is_image(x.shape[1:])):
-        by_channel = is_image(x.shape[1:]) and not shared_scale
-        scale = scaling.fit_image_scale(x) if by_channel else scaling.fit_shared_scale(x)
-        return Chain([Pixels(), scale]) if _is_pixels(x) else scale
-    return scaling.fit_columns(x, bounds=bounds, shared_scale=shared_scale)

@@ -10,10 +10,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from .._core.checks import as_key, check_count
-from ..models import fields
 from ..models.cnf import ContinuousNormalizingFlow
 from ..models.distilled import DistilledDensity, jump_back
-from ..models.solves import start_log_prob
 from ..nn.resnet import TimeDependentResNet
 from ..solvers.divergence import ExactDivergence
 from ..solvers.lanes import Status
@@ -56,6 +54,10 @@ def distill_density(
         print(fast.log_prob(jnp.ones(2)), "is off by about", fast.mean_error)
         ```
     """
+    if isinstance(flow, ContinuousNormalizingFlow) and not flow.manifold.is_flat:
+        raise ValueError(
+            "A one-pass density needs a flat space. On a manifold, use `flow.log_prob`."
+        )
     check_count(n, "n")
     check_count(steps, "steps")
     sample_key, blur_key, net_key, train_key = jax.random.split(as_key(key), 4)
@@ -70,7 +72,7 @@ def distill_density(
     def objective(net: TimeDependentResNet, batch: dict, key: PRNGKeyArray) -> Array:
         def loss(row: dict) -> Array:
             start, change = jump_back(flow, net, row["z"], row["cond"])
-            error = start_log_prob(flow, start) - start_log_prob(flow, row["start"])
+            error = flow.start_log_prob(start) - flow.start_log_prob(row["start"])
             errors = jnp.append(start - row["start"], change - row["change"] + error)
             # Nearly the absolute error, so that the blurred rows cannot dominate.
             sizes = jnp.sqrt(errors**2 + 1e-5)
@@ -112,7 +114,9 @@ def _solved(
 def _new_net(
     flow: ContinuousNormalizingFlow, plan: Plan, cond: Any, key: PRNGKeyArray
 ) -> TimeDependentResNet:
-    code = eqx.filter_eval_shape(fields.encode, flow.field, None if cond is None else cond[0])
+    code = eqx.filter_eval_shape(
+        lambda cond: flow.vector_field.encode(cond), None if cond is None else cond[0]
+    )
     return TimeDependentResNet(
         math.prod(flow.shape) + 1,
         plan.width,

@@ -1,100 +1,194 @@
 """Holding rows out, and scoring a model on them."""
 
+import dataclasses
+import functools
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..distributions import ProbabilityDistribution
+from ..models.base import GenerativeModel
 from ..models.cnf import ContinuousNormalizingFlow
+from ..models.flow_map import FlowMap
 from ..objectives.method import Method
 from ..solvers.divergence import ExactDivergence, Hutchinson
 from ..training.callbacks import Validation
+from .dataset import Arrays, Dataset
+from .head_start import SMALL
 
-Data = dict[str, np.ndarray]
+#: A loss for each held row.
+RowLosses = Callable[[Any], Float[np.ndarray, " n"]]
 
 _SHARE, _MOST_ROWS, _FEWEST_ROWS = 0.12, 2048, 4
-_MOST_ROWS_TO_MATCH = 200_000
-_LARGEST_FOR_LIKELIHOOD = 256
+_LARGEST_FOR_LIKELIHOOD, _LARGEST_FOR_NEIGHBOURS = 256, 32
 _EXACT_BUDGET = 5000  # rows times dimensions
 _LOSS_ROWS = 4096
+_SAMPLED_ROWS, _SAMPLES, _NEIGHBOURS = 256, 2**15, 3
 
 
-def hold_out(
-    data: Data, model: Any, method: Method, steps: int, key: PRNGKeyArray
-) -> tuple[Data, Validation | None]:
-    """The rows to train on, and a validation on the rest."""
-    rows = len(data["x"])
-    size = math.prod(model.shape)
-    count = min(round(_SHARE * rows), _MOST_ROWS // (1 + (size > 4)))
-    # A flow map's loss says little about its samples, so it keeps its final average.
-    if not isinstance(model, ContinuousNormalizingFlow) or count < _FEWEST_ROWS:
+def split(
+    data: Dataset, model: GenerativeModel, key: PRNGKeyArray
+) -> tuple[Dataset, Dataset | None]:
+    """The rows to train on and the rows to validate on."""
+    # A flow map's samples improve to the end of its run, unless its data is small.
+    if isinstance(model, FlowMap) and data.ess > SMALL:
         return data, None
-    split_key, noise_key = jax.random.split(key)
-    kept, held = _split(data, count, split_key)
-    has_density = type(model.source).log_prob_one is not ProbabilityDistribution.log_prob_one
-    if has_density and size <= _LARGEST_FOR_LIKELIHOOD and not method.needs_pairs:
-        score = _likelihood(held, size, noise_key)
-    else:
-        score = _loss(held, method, noise_key)
+    most = most_held(model)
+    share = min(max(_SHARE, _FEWEST_ROWS / data.ess), most / data.ess, 0.5)
+    if isinstance(data.arrays["x"], np.memmap):  # slices copy nothing
+        count = round(share * len(data))
+        return data[:-count], data[-count:].at_most(most)
+    is_held = data.held_out(share, np.random.default_rng(np.asarray(jax.random.key_data(key))))
+    return data[~is_held], data[is_held].at_most(most)
+
+
+def most_held(model: GenerativeModel) -> int:
+    return _MOST_ROWS // (1 + (math.prod(model.shape) > 4))
+
+
+def validation(
+    kept: Dataset,
+    held: Dataset,
+    start: Any,
+    method: Method,
+    steps: int,
+    batch_size: int,
+    key: PRNGKeyArray,
+) -> Validation:
+    """Scores for a run from the model `start`, which never work on more rows than it does."""
+    size, rows = math.prod(start.shape), (len(kept) + len(held)) * kept.ess / len(kept)
     # The more often each row is seen, the sooner overfitting can begin.
     checks = 5 if rows > 12 * steps else 16 if rows > 5000 else 40
-    return kept, Validation(score, every=math.ceil(steps / checks), patience=max(checks // 5, 4))
-
-
-def _split(data: Data, count: int, key: PRNGKeyArray) -> tuple[Data, Data]:
-    rows = len(data["x"])
-    if isinstance(data["x"], np.memmap):
-        held: Any = slice(rows - count, None)  # slices copy nothing
-        kept: Any = slice(rows - count)
+    every, patience = math.ceil(steps / checks), max(checks // 5, 4)
+    has_density = type(start.source).log_prob_one is not ProbabilityDistribution.log_prob_one
+    if isinstance(start, FlowMap):
+        held = held.at_most(_SAMPLED_ROWS)
+        if size > _LARGEST_FOR_NEIGHBOURS:
+            return Validation(_Copying(kept, held, key), every, 2, ties_to_latest=True)
+        losses, patience = _neighbour_distances(held, key), checks // 2
+    elif has_density and size <= _LARGEST_FOR_LIKELIHOOD and not method.needs_pairs:
+        losses = _likelihoods(held, size, key)
     else:
-        rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
-        if rows > _MOST_ROWS_TO_MATCH:
-            held = rng.choice(rows, count, replace=False)
-        else:
-            held = np.argsort(rng.permutation(rows)[_duplicate_groups(data)], kind="stable")[:count]
-        kept = np.ones(rows, bool)
-        kept[held] = False
-    return {k: a[kept] for k, a in data.items()}, {k: np.asarray(a[held]) for k, a in data.items()}
+        return Validation(_loss(held, method, batch_size, key), every, patience)
+    return Validation(_AgainstStart(losses, held, start), every, patience)
 
 
-def _duplicate_groups(data: Data) -> np.ndarray:
-    """Equal rows share a number. Split across the two sides, they would reward memorising."""
-    rows = len(data["x"])
-    flat = np.hstack(
-        [np.ascontiguousarray(a).reshape(rows, -1).view(np.uint8) for a in data.values()]
-    )
-    distinct, groups = np.unique(flat.view(f"S{flat.shape[1]}")[:, 0], return_inverse=True)
-    return groups if len(distinct) > rows / 2 else np.arange(rows)
+@dataclasses.dataclass
+class _AgainstStart:
+    """The mean loss. A model that beats the start by no more than chance scores as the start does.
+
+    On a few held rows, the best of many checks would otherwise be the luckiest.
+    """
+
+    losses: RowLosses
+    held: Dataset
+    start: Any
+
+    @functools.cached_property
+    def at_start(self) -> np.ndarray:
+        return self.losses(self.start)
+
+    def __call__(self, model: Any) -> float:
+        shares, ess, losses = self.held.shares, self.held.ess, self.losses(model)
+        if not np.isfinite(self.at_start).all():
+            return float(shares @ losses)
+        with np.errstate(invalid="ignore"):
+            gains = self.at_start - losses
+            error = np.sqrt(shares @ (gains - shares @ gains) ** 2 / max(ess - 1, 1e-9))
+        # A generous stand-in for Student's t, whose tails grow as the rows get fewer.
+        is_chance = 0 < shares @ gains <= (1 + 16 / ess) * error or ess < 2
+        return float(shares @ (self.at_start if is_chance else losses))
 
 
-def _likelihood(held: Data, size: int, key: PRNGKeyArray) -> Any:
-    exact = len(held["x"]) * size <= _EXACT_BUDGET
-    divergence = ExactDivergence() if exact else Hutchinson(probes=2)
+def _likelihoods(held: Dataset, size: int, key: PRNGKeyArray) -> RowLosses:
+    divergence = ExactDivergence() if len(held) * size <= _EXACT_BUDGET else Hutchinson(probes=2)
 
-    def score(flow: ContinuousNormalizingFlow) -> float:
+    def losses(flow: ContinuousNormalizingFlow) -> np.ndarray:
         flow = flow.with_solver(rtol=1e-3, atol=1e-3, divergence=divergence)
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            log_p = np.asarray(flow.log_prob(held["x"], cond=held.get("cond"), key=key))
-        return -float(log_p.mean(dtype=float))
+            log_p = flow.log_prob(held.arrays["x"], cond=held.arrays.get("cond"), key=key)
+        return -np.asarray(log_p, float)
 
-    return score
+    return losses
 
 
-def _loss(held: Data, method: Method, key: PRNGKeyArray) -> Any:
+def _loss(held: Dataset, method: Method, batch_size: int, key: PRNGKeyArray) -> Callable:
     # Each row many times over, with the same noise at every check, so that scores compare.
-    rows = np.arange(_LOSS_ROWS).reshape(16, -1) % len(held["x"])
+    batches = math.ceil(_LOSS_ROWS / batch_size)
+    rows = np.random.default_rng(0).permutation(held.drawn(batches * batch_size))  # pyright: ignore[reportArgumentType, reportCallIssue]
+    arrays = jax.device_put(held.arrays)
+    return lambda flow: _mean_loss(flow, method, arrays, rows.reshape(batches, -1), key)
 
-    @eqx.filter_jit
-    def mean_loss(flow: ContinuousNormalizingFlow, held: Data) -> jax.Array:
-        def loss(part: tuple) -> jax.Array:
-            return method(flow, jax.tree.map(lambda a: a[part[0]], held), part[1])[0]
 
-        return jnp.mean(jax.lax.map(loss, (rows, jax.random.split(key, len(rows)))))
+@eqx.filter_jit
+def _mean_loss(flow: Any, method: Method, held: Arrays, rows: Array, key: PRNGKeyArray) -> Array:
+    def loss(part: tuple) -> Array:
+        return method(flow, jax.tree.map(lambda a: a[part[0]], held), part[1])[0]
 
-    return lambda flow: mean_loss(flow, held)
+    return jnp.mean(jax.lax.map(loss, (rows, jax.random.split(key, len(rows)))))
+
+
+def _neighbour_distances(held: Dataset, key: PRNGKeyArray) -> RowLosses:
+    """Each row's distance to its nearest samples, as an estimate of `-log p` less a constant."""
+    cond = held.arrays.get("cond")
+    count = (2048, 1) if cond is None else (min(_SAMPLES // len(held), 2048), len(held))
+
+    def losses(model: FlowMap) -> np.ndarray:
+        samples = _sampled(model, key, count, cond)
+        return np.asarray(_log_distances(model, samples, held.arrays["x"], key), float)
+
+    return losses
+
+
+@eqx.filter_jit
+def _log_distances(model: FlowMap, samples: Array, held: Array, key: PRNGKeyArray) -> Array:
+    ours, theirs = (_features(model, x, key) for x in (samples, held))
+    nearest = -jax.lax.top_k(-jnp.sum((ours - theirs) ** 2, -1).T, _NEIGHBOURS)[0]
+    return math.prod(model.shape) / 2 * jnp.log(nearest + 1e-12).mean(1)
+
+
+class _Copying:
+    """The share of samples, beyond that of held rows, that lie on top of one training row.
+
+    With many dimensions, nearness to the held rows would favour blurred samples.
+    """
+
+    def __init__(self, kept: Dataset, held: Dataset, key: PRNGKeyArray) -> None:
+        self.kept, self.held, self.key = jax.device_put(kept.arrays["x"]), held.arrays, key
+
+    def __call__(self, model: FlowMap) -> float:
+        cond = self.held.get("cond")
+        count = (math.ceil(_SAMPLED_ROWS / len(self.held["x"])), len(self.held["x"]))
+        samples = _sampled(model, self.key, count, cond).reshape(-1, *model.shape)
+        ours, theirs = (
+            float(_copied(model, x, self.kept, self.key)) for x in (samples, self.held["x"])
+        )
+        return max(ours - theirs - 0.05, 0.0)
+
+
+@eqx.filter_jit
+def _copied(model: FlowMap, x: Array, kept: Array, key: PRNGKeyArray) -> Array:
+    """The share of rows whose nearest training row is far nearer than the next."""
+    a, b = _features(model, x, key), _features(model, kept, key)
+    nearest = -jax.lax.top_k(
+        2 * a @ b.T - jnp.sum(a**2, 1)[:, None] - jnp.sum(b**2, 1), min(len(b), 2)
+    )[0]
+    return jnp.mean(2 * nearest[:, 0] < nearest[:, -1])
+
+
+def _sampled(model: FlowMap, key: PRNGKeyArray, count: tuple[int, int], cond: Any) -> Array:
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        samples = model.sample(key, count, cond=cond)
+    return model.space.pack(samples, "x") if isinstance(samples, dict) else samples
+
+
+def _features(model: FlowMap, x: Array, key: PRNGKeyArray) -> Array:
+    z = model.manifold.embed(model.transform.forward(x.astype(float), key))
+    return z.reshape(*x.shape[: x.ndim - len(model.shape)], -1)

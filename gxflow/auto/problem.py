@@ -8,10 +8,10 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import numpy as np
 
 from .._core.checks import Shape, float_dtype
 from ..objectives.method import Parts
+from .dataset import Dataset
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,18 +19,20 @@ class Problem:
     """What `train` has made of the user's data.
 
     Attributes:
-        data: The arrays that batches are drawn from.
+        data: The rows that batches are drawn from.
         parts: The model's pieces, all but the net.
         finish: Turns the trained flow into what the user gets.
     """
 
-    data: dict[str, np.ndarray]
+    data: Dataset
     parts: Parts
     finish: Callable[[Any], Any] = lambda model: model
 
-    @property
-    def rows(self) -> int:
-        return len(self.data["x"])
+    @functools.cached_property
+    def net_shape(self) -> Shape:
+        """The shape of a sample as the net sees it."""
+        sample = jax.ShapeDtypeStruct(self.parts.shape, float_dtype())
+        return eqx.filter_eval_shape(self.parts.space.manifold.embed, sample).shape
 
     @functools.cached_property
     def net_cond_shape(self) -> Shape | None:

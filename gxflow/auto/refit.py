@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
+from .._core.calls import checked_condition
 from .._core.checks import as_key
 from ..couplings import Paired
 from ..models.cnf import ContinuousNormalizingFlow
@@ -59,6 +60,7 @@ def own_pairs(flow: ContinuousNormalizingFlow, key: PRNGKeyArray, n: int, cond: 
     if not isinstance(flow, ContinuousNormalizingFlow):
         raise TypeError(f"Pass a ContinuousNormalizingFlow, not a {type(flow).__name__}.")
     if cond is not None:
-        cond = np.asarray(cond)[np.arange(n) % len(cond)]
+        cond = np.asarray(checked_condition(flow, cond)[0])
+        cond = cond[np.arange(n) % len(cond)]
     x0 = flow.source.sample(key, n)
-    return x0, flow.from_source(x0, cond=cond), cond
+    return x0, flow.space.pack(flow.from_source(x0, cond=cond), "x"), cond

@@ -1,6 +1,7 @@
 """Data in, trained model out."""
 
 import dataclasses
+import functools
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -8,26 +9,32 @@ from typing import Any
 
 import jax
 import optax
-from jaxtyping import PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 
 from .._core.checks import as_key, check_count
 from ..distributions import ProbabilityDistribution
 from ..metrics.kernels import check_groups
+from ..models.base import GenerativeModel
 from ..objectives.custom import as_method
 from ..objectives.flow_matching import FlowMatching
 from ..objectives.method import Method
+from ..spaces.inference import SpaceLike
 from ..spaces.scaling import Bounds
 from ..storage.files import PathLike
 from ..training.batches import Batches
 from ..training.callbacks import Callback
+from ..training.devices import Devices
 from ..training.learner import Objective
 from ..training.results import Interrupted, NonFiniteError
 from ..training.trainer import Trainer
+from . import holdout
 from .arrays import array_problem, continued_problem
-from .head_start import with_head_start
-from .holdout import hold_out
+from .head_start import fit_base
 from .muon import Muon
-from .plan import Plan, choose_plan, default_net
+from .nets import default_net
+from .plan import Plan, choose_plan
+from .problem import Problem
+from .resuming import SavedRun, split_of_version_1
 
 _FINE_TUNING_RATE = 0.2
 
@@ -37,6 +44,9 @@ def train(
     cond: Any = None,
     *,
     key: PRNGKeyArray,
+    space: SpaceLike = None,
+    cond_space: SpaceLike = None,
+    weights: ArrayLike | str | None = None,
     method: Method | Objective | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -52,9 +62,11 @@ def train(
     accumulate: int = 1,
     frozen: Callable[[Any], Any] | None = None,
     callbacks: Sequence[Callback] = (),
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[jax.Device] | None = None,
+    mesh: jax.sharding.Mesh | None = None,
     checkpoint_dir: PathLike | None = None,
     restart: bool = False,
+    resume_anyway: bool = False,
     progress: bool = True,
 ) -> Any:
     """Learn the distribution of `x`, with defaults chosen from its size and the hardware.
@@ -62,13 +74,17 @@ def train(
     Some rows are held out, and the model that scores best on them is returned.
 
     Args:
-        x: An array of shape `(n, *shape)` in your own units, or a pandas frame.
-        cond: `(n,)` integer labels from 0 to K - 1, or `(n, ...)` floats.
+        x: An array of shape `(n, *shape)` in your own units, a dict of them, or a pandas frame.
+        cond: `(n,)` integer labels from 0 to K - 1, `(n, ...)` floats, or a dict of arrays.
         key: Fixes the initial weights, the split and the batches.
+        space: What a sample is, such as `Sphere()`, or for a dict a dict of spaces. By default it
+            is guessed: real numbers, an image or a series.
+        cond_space: The same for `cond`.
+        weights: One for each row, or the name of a frame's column that holds them.
         method: `FlowMatching()`, the default; `IMM()` or `MeanFlow()` for few-step sampling;
             `MaximumLikelihood()`; or your own `objective(model, batch, key)`, which sees the model
             and `batch["x"]` in the field's units.
-        steps: The most steps to take.
+        steps: The most steps to take. More than a saved run took extends it.
         batch_size: The rows in a batch, over all devices.
         net: Your own `net(t, x, cond)`, or `net(t, x, cond, t_to)` for a flow map.
         embedding: A net that reads each standardised real condition, trained with the rest.
@@ -85,8 +101,10 @@ def train(
         frozen: Picks parts of the model to leave alone, as in `lambda flow: flow.field.net.first`.
         callbacks: Run at exact steps, with the model and the history so far.
         devices: The devices that share each batch. By default, all of them.
+        mesh: In place of `devices`: these also share the weights and the optimiser's state.
         checkpoint_dir: A folder for checkpoints. The same call then resumes from it.
         restart: Start afresh, moving a saved run into a subfolder.
+        resume_anyway: Go on from a saved run even if this call differs from it.
         progress: Show a progress bar, and a frame's report.
 
     Returns:
@@ -99,74 +117,112 @@ def train(
         samples, log_p = flow.sample_and_log_prob(jax.random.key(2), 100)
         ```
     """
-    net_key, split_key, train_key = jax.random.split(as_key(key), 3)
-    method = FlowMatching() if method is None else as_method(method)
-    if hasattr(x, "columns") and hasattr(x, "iloc"):
-        from .frames import frame_problem
-
-        _refuse("a data frame", cond=cond, embedding=embedding, model=model)
-        _refuse("a data frame", source=source, label_dropout=label_dropout)
-        problem = frame_problem(x, method, given=given, drop=drop, bounds=bounds)
-        if progress:
-            print(problem.finish(None).report, file=sys.stderr)
-        if not math.prod(problem.parts.shape):
-            return problem.finish(None)
-    else:
-        _refuse("arrays", given=list(given) or None, drop=list(drop) or None)
-        design: dict = {"bounds": bounds, "embedding": embedding, "label_dropout": label_dropout}
-        if model is None:
-            problem = array_problem(x, cond, source, method, **design)
-        else:
-            _refuse("a trained `model`", net=net, **design)
-            problem = continued_problem(x, cond, source, method, model)
-
-    saved = {}
-    plan = (
-        Plan(**saved["plan"])
-        if "plan" in saved
-        else choose_plan(problem, method, jax.default_backend())
-    )
-    steps = plan.steps if steps is None else steps
-    batch_size = plan.batch_size if batch_size is None else batch_size
-    check_count(steps, "steps")
-    check_count(batch_size, "batch_size")
-    check_groups(batch_size, method.group_size)
-    rate = 1.0 if model is None else _FINE_TUNING_RATE
-    if model is None:
-        net = default_net(plan, problem, method.times, net_key) if net is None else net
-        model = with_head_start(method.build(problem.parts._replace(net=net)), problem, net_key)
-    else:
-        model = method.adopt(model)
-
-    data, validation = hold_out(problem.data, model, method, steps, split_key)
     trainer = Trainer(
-        checkpoint_dir=checkpoint_dir, restart=restart, devices=devices, progress=progress
+        checkpoint_dir=checkpoint_dir,
+        restart=restart,
+        resume_anyway=resume_anyway,
+        devices=devices,
+        mesh=mesh,
+        progress=progress,
     )
-    try:
-        result = trainer.train(
-            model,
-            method,
-            Batches(data, batch_size),
-            Muon(rate * plan.muon_rate, rate * plan.adam_rate, steps)
-            if optimizer is None
-            else optimizer,
-            steps=steps,
-            key=train_key,
-            average=max(1 - 25 / steps, 0.5),
-            accumulate=accumulate,
-            frozen=frozen,
-            validation=validation,
-            callbacks=callbacks,
-            settings={
-                "steps": int(steps),
-                "method": type(method).__name__,
-                "plan": dataclasses.asdict(plan),
-            },
+    with Devices(devices, mesh).as_default():
+        net_key, holdout_key, train_key = jax.random.split(as_key(key), 3)
+        method = FlowMatching() if method is None else as_method(method)
+        design: dict = {"embedding": embedding, "label_dropout": label_dropout}
+        design |= {"space": space, "cond_space": cond_space}
+        if hasattr(x, "columns") and hasattr(x, "iloc"):
+            from .frames import frame_problem
+
+            _refuse("a data frame", cond=cond, model=model, source=source, **design)
+            problem = frame_problem(x, weights, method, given=given, drop=drop, bounds=bounds)
+            if progress:
+                print(problem.finish(None).report, file=sys.stderr)
+            if not math.prod(problem.parts.shape):
+                return problem.finish(None)
+        elif model is None:
+            _refuse("arrays", given=list(given) or None, drop=list(drop) or None)
+            problem = array_problem(
+                x,
+                cond,
+                source,
+                weights,
+                method,
+                jax.random.fold_in(net_key, 1),
+                bounds=bounds,
+                **design,
+            )
+        else:
+            _refuse("arrays", given=list(given) or None, drop=list(drop) or None)
+            _refuse("a trained `model`", net=net, bounds=bounds, **design)
+            problem = continued_problem(x, cond, source, weights, method, model)
+
+        for name, count in {
+            "steps": steps,
+            "batch_size": batch_size,
+            "accumulate": accumulate,
+        }.items():
+            check_count(1 if count is None else count, name)
+        saved = None if checkpoint_dir is None or restart else SavedRun.read(checkpoint_dir)
+        if saved is None:
+            plan = choose_plan(problem, method)
+            plan = dataclasses.replace(plan, steps=int(steps or plan.steps))
+        else:
+            plan = saved.plan
+        steps = plan.steps if steps is None else steps
+        batch_size = plan.batch_size if batch_size is None else batch_size
+        check_groups(batch_size, method.group_size)
+        rate = 1.0 if model is None else _FINE_TUNING_RATE
+        if optimizer is None:
+            muon: Any = Muon(rate * plan.muon_rate, rate * plan.adam_rate, steps, plan.version == 1)
+            optimizer = muon
+        if model is None:
+            model = _new_model(problem, method, plan, saved, net, net_key)
+        else:
+            model = method.adopt(model)
+
+        split_key, noise_key = jax.random.split(holdout_key)
+        split = split_of_version_1 if plan.version == 1 else holdout.split
+        kept, held = split(problem.data, model, split_key)
+        # The EMA and the validation follow the planned steps, so that extending a run keeps them.
+        sizes = plan.steps, max(batch_size // accumulate, 1)
+        validation = held and holdout.validation(kept, held, model, method, *sizes, noise_key)
+        try:
+            result = trainer.train(
+                model,
+                method,
+                Batches(kept.arrays, batch_size, weights=kept.weights),
+                optimizer,  # pyright: ignore[reportArgumentType]
+                steps=steps,
+                key=train_key,
+                average=max(1 - 25 / plan.steps, 0.5),
+                accumulate=accumulate,
+                frozen=frozen,
+                validation=validation or None,
+                callbacks=callbacks,
+                settings={"method": type(method).__name__, "plan": dataclasses.asdict(plan)},
+            )
+        except (Interrupted, NonFiniteError) as stop:
+            stop.result = dataclasses.replace(stop.result, model=problem.finish(stop.result.model))
+            raise
+        return problem.finish(result.model)
+
+
+def _new_model(
+    problem: Problem,
+    method: Method,
+    plan: Plan,
+    saved: SavedRun | None,
+    net: Callable | None,
+    key: PRNGKeyArray,
+) -> GenerativeModel:
+    parts = problem.parts._replace(fit_base=functools.partial(fit_base, problem))
+    parts = parts if saved is None else saved.with_fits(parts)
+    if net is None:
+        shapes = {"shape": problem.net_shape, "cond_shape": problem.net_cond_shape}
+        net = default_net(
+            parts.space, plan, classes=parts.classes, times=method.times, key=key, **shapes
         )
-    except (Interrupted, NonFiniteError) as stop:
-        stop.result = dataclasses.replace(stop.result, model=problem.finish(stop.result.model))
-        raise
-    return problem.finish(result.model)
+    return method.build(parts._replace(net=net))
 
 
 def _refuse(context: str, **arguments: Any) -> None:

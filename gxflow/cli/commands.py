@@ -68,10 +68,11 @@ def train(options: Namespace) -> None:
             raise ValueError("--drop, --bounds and a second --given need a CSV file's columns.")
         x = files.read_array(options.data, options.array, DATA_NAMES)
         cond = files.read_array(options.data, options.given[0], ()) if options.given else None
-        given = ()
+        given, weights = (), options.weights and files.read_array(options.data, options.weights, ())
         print(f"{len(x) if x.ndim else 0:,} rows of shape {x.shape[1:]}", file=sys.stderr)
     else:
         x, cond, given = files.read_table(options.data, options), None, options.given
+        weights = options.weights
     bounds: dict[str, Any] = {
         name: tuple(None if side.lower() == "none" else float(side) for side in sides)
         for name, *sides in options.bounds
@@ -81,12 +82,14 @@ def train(options: Namespace) -> None:
         cond,
         key=jax.random.key(options.seed),
         method=getattr(gx, METHODS[options.method])(),
+        weights=weights,
         steps=options.steps,
         bounds=bounds or None,
         given=given,
         drop=options.drop,
         checkpoint_dir=options.checkpoint_dir,
         restart=options.restart,
+        resume_anyway=options.resume_anyway,
         progress=not options.quiet,
     )
     gx.save(options.output, model)

@@ -86,7 +86,7 @@ def write_rows(path: Path, rows: Any, name: str = "x") -> None:
         if suffix == ".png":
             from PIL import Image
 
-            from ..plot.figures import tile
+            from ..plot import tile
 
             Image.fromarray(tile(rows, 10 if len(rows) == 100 else None)).save(file, "PNG")
         elif suffix == ".npy":

@@ -95,6 +95,12 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument(
         "--restart", action="store_true", help="set aside the run in that folder and start afresh"
     )
+    train.add_argument(
+        "--resume-anyway", action="store_true", help="go on from that run even if it differs"
+    )
+    train.add_argument(
+        "--weights", metavar="COLUMN", help="a column, or an array of an .npz, of the rows' weights"
+    )
     for trains in (demo, train):
         trains.add_argument(
             "--steps", type=_positive, help="the most steps to take (chosen from the data)"

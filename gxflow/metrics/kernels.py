@@ -4,10 +4,14 @@ import abc
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from .._core.batching import in_blocks
 from .._core.checks import as_numbers, check_count, is_concrete
+
+_MOST_DIFFERENCES = 2**23  # numbers held at once
 
 
 class Kernel(eqx.Module):
@@ -127,4 +131,15 @@ def mmd(
 @eqx.filter_jit
 def _mean_mmd(a: Any, b: Any, groups: int, kernel: Kernel) -> Float[Array, ""]:
     a, b = (v.astype(float).reshape(groups, len(v) // groups, -1) for v in (a, b))
-    return group_mmd(a, b, kernel).mean()
+    size, numbers = a.shape[1:]
+    if size**2 * numbers * groups <= _MOST_DIFFERENCES:
+        return group_mmd(a, b, kernel).mean()
+
+    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    def against_group(a_row: Array, b_row: Array, group: Array) -> Array:
+        return jnp.mean(
+            kernel(a_row - a[group]) + kernel(b_row - b[group]) - 2 * kernel(a_row - b[group])
+        )
+
+    rows = a.reshape(-1, numbers), b.reshape(-1, numbers), jnp.arange(groups).repeat(size)
+    return in_blocks(against_group, max(_MOST_DIFFERENCES // (size * numbers), 1), *rows).mean()

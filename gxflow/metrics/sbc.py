@@ -35,8 +35,10 @@ def calibration(
             f"beside {truth.shape}."
         )
     check_finite(draws, "samples")
-    below = (draws < truth).sum(0) + (draws == truth).sum(0) / 2
-    ranks = ((below + 0.5) / (len(draws) + 1)).reshape(len(truth), -1)
+    check_finite(truth, "truths")
+    # A random place among equal values makes ranks uniform for discrete ones and few draws too.
+    places = np.random.default_rng(0).random(truth.shape) * (1 + (draws == truth).sum(0))
+    ranks = (((draws < truth).sum(0) + places) / (len(draws) + 1)).reshape(len(truth), -1)
     levels = np.linspace(0.05, 0.95, 19)
     coverage = (np.abs(ranks - 0.5) <= levels[:, None, None] / 2).mean(1)
     return Calibration(levels, coverage, ranks, float(np.abs(coverage - levels[:, None]).max()))

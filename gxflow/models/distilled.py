@@ -6,11 +6,11 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from .._core import precision
 from .._core.batching import Rows
-from .._core.calls import call, nan_rows
+from .._core.calls import Outcome, call
 from ..nn.resnet import TimeDependentResNet
 from ..storage import register
-from . import fields, solves, walks
 from .base import check_dequantizing_key
 from .cnf import ContinuousNormalizingFlow
 
@@ -43,25 +43,24 @@ class DistilledDensity(eqx.Module):
     ) -> Float[Array, "..."]:
         """The approximate log-density, with the arguments of the flow's own."""
         check_dequantizing_key(self.flow, key)
-        return call(self.flow, _log_prob, x=x, cond=cond, key=key, options=self.net)
+        return call(
+            _log_prob, self.flow, x=self.flow.space.pack(x, "x"), cond=cond, key=key, net=self.net
+        )
 
 
 def jump_back(
     flow: ContinuousNormalizingFlow, net: TimeDependentResNet, z: Array, cond: Array | None
 ) -> tuple[Array, Float[Array, ""]]:
     """One point's source and change of log-density. The net's last number carries the change."""
-    code = fields.encode(flow.field, cond)
+    code = flow.vector_field.encode(cond)
     output = net(1.0, jnp.append(z, 0.0), code.value)
     return z + code.masked(output[:-1].reshape(z.shape), 0), output[-1]
 
 
-def _log_prob(
-    shared: tuple[ContinuousNormalizingFlow, TimeDependentResNet], rows: Rows
-) -> tuple[Array, Array]:
-    flow, net = shared
-    z = solves.transformed(flow, rows)
+def _log_prob(flow: ContinuousNormalizingFlow, rows: Rows, *, net: TimeDependentResNet) -> Outcome:
+    z, cond = flow.transformed(rows), flow.usable_conditions(rows)[0]
     # An infinite input would spoil the gradient of the other rows.
     finite = jnp.where(jnp.isfinite(z), z, 0)
-    ends = rows.map(lambda *row: jump_back(flow, net, *row), finite, walks.usable(flow, rows)[0])
-    log_p = solves.data_log_prob(flow, rows, z, *ends)
-    return log_p, nan_rows(log_p)
+    with precision.full():
+        starts, changes = rows.map(lambda *row: jump_back(flow, net, *row), finite, cond)
+    return flow.scores(rows, z, starts, -changes)

@@ -1,8 +1,8 @@
-"""How a network's output becomes a velocity or a jump."""
+"""Velocity fields: a net scaled along a path, or any function."""
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,89 +10,58 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool
 
 from ..paths import Path
-from ..spaces.transforms import Transform
+from ..solvers.divergence import ExactDivergence, Traced, factored_trace
+from ..spaces.base import Manifold
 from ..storage import register
-from .mixture import MixtureField
+from .conditions import Code
+from .mixture import EmbeddedMixtureField, MixtureField
+from .parameterizations import EulerParameterization, Parameterization
 
 #: `field(t, x, cond) -> velocity`, for one sample.
 Field = Callable[[Any, Array, Any], Array]
 
 
-class Parameterization(eqx.Module):
-    """Writes a jump from `t` to `t_to` as `skip * x + out * net(...)`."""
+class AbstractField(eqx.Module):
+    """A field whose work on the condition is done once for a whole solve."""
+
+    def __call__(self, t: ArrayLike, x: Array, cond: Any = None) -> Array:
+        """The velocity of one sample, in the field's units. `cond` is in the user's."""
+        return self.velocity(jnp.asarray(t, float), jnp.asarray(x, float), self.encode(cond))
+
+    def encode(self, cond: Any) -> Code:
+        return Code(cond)
 
     @abc.abstractmethod
-    def coefficients(self, path: Path, t: Array, t_to: Array) -> tuple[Array, Array]:
-        """`skip` and `out`, which are 1 and 0 at `t_to = t`."""
+    def velocity(self, t: Array, x: Array, code: Code) -> Array:
+        """The velocity at `(t, x)`, given an encoded condition."""
 
-    @abc.abstractmethod
-    def rates(self, path: Path, t: Array) -> tuple[Array, Array]:
-        """Their derivatives in `t_to` at `t_to = t`, which make the instantaneous velocity."""
-
-
-@register
-class EulerParameterization(Parameterization):
-    """The net gives the mean velocity over the jump."""
-
-    def coefficients(self, path: Path, t: Array, t_to: Array) -> tuple[Array, Array]:
-        return jnp.ones_like(t), t_to - t
-
-    def rates(self, path: Path, t: Array) -> tuple[Array, Array]:
-        return jnp.zeros_like(t), jnp.ones_like(t)
+    def velocity_and_divergence(self, t: Array, x: Array, code: Code) -> Traced:
+        """The velocity and its exact divergence, by the cheapest way that the field knows."""
+        return ExactDivergence()(lambda x: self.velocity(t, x, code), x, None)[:2]
 
 
-@register
-class EDMParameterization(Parameterization):
-    """The net corrects the exact field of standard normal data, with a target of unit variance.
+class FunctionField(AbstractField):
+    """Any `function(t, x, cond)`, made tangent to the manifold.
 
-    This is the "simple EDM" form of Zhou et al. 2025.
+    It is read at the nearest point of the manifold, so its trace in the surrounding space is the
+    Riemannian divergence.
     """
 
-    def coefficients(self, path: Path, t: Array, t_to: Array) -> tuple[Array, Array]:
-        at, alpha, sigma = path.coefficients(t), path.alpha(t_to), path.sigma(t_to)
-        skip = (alpha * at.alpha + sigma * at.sigma) / at.variance
-        return skip, (alpha * at.sigma - sigma * at.alpha) * jax.lax.rsqrt(at.variance)
+    function: Field
+    manifold: Manifold
 
-    def rates(self, path: Path, t: Array) -> tuple[Array, Array]:
-        at = path.coefficients(t)
-        skip = (at.d_alpha * at.alpha + at.d_sigma * at.sigma) / at.variance
-        return skip, at.determinant * jax.lax.rsqrt(at.variance)
+    def velocity(self, t: Array, x: Array, code: Code) -> Array:
+        x = self.manifold.project(x)
+        return self.manifold.tangent(x, checked_velocity(self.function(t, x, code.value), x))
 
-
-@register
-class Encoder(eqx.Module):
-    """Standardises a real condition, then passes it through an optional trained `embedding`."""
-
-    transform: Transform
-    embedding: Callable[[Array], Array] | None = None
-
-    def __call__(self, cond: Array) -> Array:
-        cond = self.transform.forward(cond)
-        return cond if self.embedding is None else self.embedding(cond)
+    def velocity_and_divergence(self, t: Array, x: Array, code: Code) -> Traced:
+        if not (self.manifold.is_flat and (factors := _factors_of(self.function))):
+            return super().velocity_and_divergence(t, x, code)
+        return factored_trace(*factors(t, x, code.value), x, jnp.ones(x.size, x.dtype))
 
 
 @register
-class FixedMask(eqx.Module):
-    """The same numbers are active whatever the condition."""
-
-    mask: Bool[Array, "..."]
-
-    def __call__(self, cond: Any) -> Bool[Array, "..."]:
-        return self.mask
-
-
-class Code(NamedTuple):
-    """What a field makes of a condition, once for a whole solve."""
-
-    value: Any
-    active: Bool[Array, "..."] | None = None
-
-    def masked(self, value: Array, otherwise: ArrayLike) -> Array:
-        return value if self.active is None else jnp.where(self.active, value, otherwise)
-
-
-@register
-class NetField(eqx.Module):
+class NetField(AbstractField):
     """The whole field of a trained model: a net with its input and output scaled along a path.
 
     Attributes:
@@ -100,7 +69,8 @@ class NetField(eqx.Module):
         encoder: Turns a condition in the user's units into the net's.
         active: From the condition, the numbers that are modelled. The others do not move, are
             hidden from the net, and add nothing to a log-density.
-        base: A field for the net to correct, in place of the parameterisation's own.
+        base: A field for the net to correct, in place of the parameterisation's own. A flow
+            map's must be a single Gaussian.
     """
 
     net: Callable[..., Array]
@@ -111,56 +81,108 @@ class NetField(eqx.Module):
     active: Callable[[Any], Bool[Array, "..."]] | None = None
     base: MixtureField | None = None
 
-    def __call__(self, t: ArrayLike, x: Array, cond: Array | None = None) -> Array:
-        """The velocity of one sample, in the field's units. `cond` is in the user's."""
-        return self.velocity(jnp.asarray(t, float), jnp.asarray(x, float), self.encode(cond))
-
     def encode(self, cond: Any) -> Code:
         value = cond if self.encoder is None else self.encoder(cond)
         return Code(value, None if self.active is None else self.active(cond))
 
     def velocity(self, t: Array, x: Array, code: Code) -> Array:
         out = self.parameterization.rates(self.path, t)[1]
-        return self.baseline(t, x, code) + out * self.output(t, x, code, t)
+        return self._baseline(t, x, code)[0] + out * self.output(t, x, code, t)
 
-    def baseline(self, t: Array, x: Array, code: Code) -> Array:
-        """The velocity that the net adds to."""
-        if self.base is None:
-            return code.masked(self.parameterization.rates(self.path, t)[0] * x, 0)
-        return code.masked(self.base(self.path.coefficients(t), x, code.value), 0)
+    def velocity_and_divergence(self, t: Array, x: Array, code: Code) -> Traced:
+        if type(self) is not NetField:  # a subclass may compute something else
+            return super().velocity_and_divergence(t, x, code)
+        if factors := _factors_of(self.net):
+            inputs, active = self._inputs(t, x, code, t), code.masked(jnp.ones_like(x), 0).ravel()
+            output, trace = factored_trace(*factors(*inputs), inputs[1], active)
+            output, trace = code.masked(output, 0), self._input_scale(t) * trace
+        else:
+            output, trace, _ = ExactDivergence()(lambda x: self.output(t, x, code, t), x, None)
+        out = self.parameterization.rates(self.path, t)[1]
+        baseline, divergence = self._baseline(t, x, code)
+        return baseline + out * output, divergence + out * trace
 
     def jump(self, t: Array, x: Array, code: Code, t_to: Array) -> Array:
         """Where the sample that is at `x` at time `t` is at `t_to`."""
-        return self.jump_and_output(t, x, code, t_to)[0]
+        return self.land(t, x, code, t_to, self.output(t, x, code, t_to))
 
-    def jump_and_output(self, t: Array, x: Array, code: Code, t_to: Array) -> tuple[Array, Array]:
+    def land(self, t: Array, x: Array, code: Code, t_to: Array, output: Array) -> Array:
+        """The end of a jump, given the net's `output` for it."""
         skip, out = self.parameterization.coefficients(self.path, t, t_to)
-        output = self.output(t, x, code, t_to)
-        return code.masked(skip * x + out * output, x), output
+        start = skip * x if self.base is None else self.base.jump(self.path, t, x, code.value, t_to)
+        return code.masked(start + out * output, x)
 
     def output(self, t: Array, x: Array, code: Code, t_to: Array) -> Array:
         """The net's own output."""
-        return code.masked(checked_velocity(self.net(*self.inputs(t, x, code, t_to)), x), 0)
+        return code.masked(checked_velocity(self.net(*self._inputs(t, x, code, t_to)), x), 0)
 
-    def inputs(self, t: Array, x: Array, code: Code, t_to: Array) -> tuple:
+    def pull_back(self, t: Array, x: Array, t_to: Array, output: Array, shift: Array) -> Array:
+        """The direction in which to change `output` so as to `shift` the end of a jump."""
+        return shift
+
+    def _baseline(self, t: Array, x: Array, code: Code) -> Traced:
+        """The velocity that the net adds to, and its divergence."""
+        active = code.masked(jnp.ones_like(x), 0)
+        if self.base is not None:
+            return self.base(self.path.coefficients(t), x, code.value, active)
+        skip = self.parameterization.rates(self.path, t)[0]
+        return skip * active * x, skip * active.sum()
+
+    def _inputs(self, t: Array, x: Array, code: Code, t_to: Array) -> tuple:
         """The net's arguments, with `x` scaled to unit variance."""
-        scaled = code.masked(x, 0) * self.input_scale(t)
+        scaled = code.masked(x, 0) * self._input_scale(t)
         return (t, scaled, code.value, t_to)[: 2 + self.times]
 
-    def input_scale(self, t: Array) -> Array:
+    def _input_scale(self, t: Array) -> Array:
         return jax.lax.rsqrt(self.path.coefficients(t).variance)
 
 
-def encode(field: Field, cond: Any) -> Code:
-    """Any field's work on the condition."""
-    return field.encode(cond) if isinstance(field, NetField) else Code(cond)
+@register
+class GeodesicField(NetField):
+    """A net's field on a manifold, whose jumps are `exp(x, (t_to - t) u)`.
+
+    The net sees the manifold's embedding of a point, and its output there is pulled back to the
+    tangent space.
+    """
+
+    base: EmbeddedMixtureField | None = None
+    manifold: Manifold = eqx.field(kw_only=True)
+
+    def velocity(self, t: Array, x: Array, code: Code) -> Array:
+        velocity = self.output(t, x, code, t)
+        if self.base is None:
+            return velocity
+        x = self.manifold.project(code.masked(x, 0))
+        return velocity + code.masked(self.base.on(self.manifold, self.path.coefficients(t), x), 0)
+
+    def land(self, t: Array, x: Array, code: Code, t_to: Array, output: Array) -> Array:
+        return self.manifold.exp(self.manifold.project(x), (t_to - t) * output)
+
+    def output(self, t: Array, x: Array, code: Code, t_to: Array) -> Array:
+        x = self.manifold.project(code.masked(x, 0))
+        features, pull = jax.vjp(self.manifold.embed, x)
+        output = self.net(*(t, features, code.value, t_to)[: 2 + self.times])
+        return code.masked(self.manifold.tangent(x, pull(checked_velocity(output, features))[0]), 0)
+
+    def pull_back(self, t: Array, x: Array, t_to: Array, output: Array, shift: Array) -> Array:
+        return jax.vjp(lambda v: self.manifold.exp(x, v), (t_to - t) * output)[1](shift)[0]
 
 
-def velocity(field: Field, t: Array, x: Array, code: Code) -> Array:
-    """The rest of its work."""
-    if isinstance(field, NetField):
-        return field.velocity(t, x, code)
-    return checked_velocity(field(t, x, code.value), x)
+def net_field(
+    manifold: Manifold, net: Callable[..., Array], path: Path, form: Parameterization, **parts: Any
+) -> NetField:
+    """The kind of field that suits the manifold."""
+    if manifold.is_flat:
+        return NetField(net, path, form, **parts)
+    return GeodesicField(net, path, EulerParameterization(), manifold=manifold, **parts)
+
+
+def _factors_of(net: Any) -> Callable | None:
+    """A net's `affine_factors` method, unless a subclass has since changed what the net computes."""
+    for cls in type(net).__mro__:
+        if "__call__" in vars(cls):
+            return net.affine_factors if "affine_factors" in vars(cls) else None
+    return None
 
 
 def checked_velocity(value: Array, x: Array) -> Array:

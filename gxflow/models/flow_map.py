@@ -1,24 +1,27 @@
 """The flow map: a model that jumps between any two times in one evaluation."""
 
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._core.batching import Rows, fold_each
-from .._core.calls import call
+from .._core.batching import Rows
+from .._core.calls import Outcome, call
 from .._core.checks import ShapeLike, check_count
 from ..distributions import ProbabilityDistribution
-from ..paths import ConditionalOptimalTransport, Path
-from ..solvers.divergence import Divergence, default_divergence
+from ..paths import ConditionalOptimalTransport, Path, on_manifold
+from ..solvers.divergence import Divergence
 from ..solvers.samplers import Grid, Pushforward, Sampler, UniformGrid
+from ..spaces.base import Samples, SamplesLike, Space
 from ..spaces.transforms import Transform
 from ..storage import register
-from . import walks
-from .base import GenerativeModel, checked_guidance
+from .base import GenerativeModel, checked_guidance, solver_defaults
 from .cnf import ContinuousNormalizingFlow
-from .fields import Code, EDMParameterization, NetField, Parameterization
+from .conditions import Code
+from .fields import NetField, net_field
+from .parameterizations import EDMParameterization, Parameterization
 
 
 @register
@@ -30,6 +33,7 @@ class FlowMap(GenerativeModel):
     Args:
         net: `net(t, x, cond, t_to)` for one sample, or a whole `NetField`.
         shape: The shape of one sample.
+        space: What a sample is. On a manifold, the net maps its `embed` of a point to that shape.
         path: By default, `ConditionalOptimalTransport()`.
         parameterization: By default, `EDMParameterization()`.
         start: The time at which sampling starts and below which training draws none.
@@ -38,7 +42,7 @@ class FlowMap(GenerativeModel):
         cond_shape: The shape of a real condition. By default, the net's.
         classes: The number of labels. By default, the net's.
         label_dropout: The share of labels that training drops, which guidance needs.
-        source: A source in the user's units. By default, a standard normal in the field's.
+        source: A source in the user's units. By default, the space's own noise.
         transform: Between the user's units and the field's. By default, the identity.
 
     Example:
@@ -57,6 +61,7 @@ class FlowMap(GenerativeModel):
         net: Callable[..., Array],
         shape: ShapeLike,
         *,
+        space: Space | None = None,
         path: Path | None = None,
         parameterization: Parameterization | None = None,
         start: float = 0.0,
@@ -67,10 +72,12 @@ class FlowMap(GenerativeModel):
         source: ProbabilityDistribution | None = None,
         transform: Transform | None = None,
     ) -> None:
-        super().__init__(net, shape, cond_shape, classes, label_dropout, source, transform)
+        super().__init__(net, shape, cond_shape, classes, label_dropout, source, transform, space)
         if not isinstance(net, NetField):
             path = path or ConditionalOptimalTransport()
-            net = NetField(net, path, parameterization or EDMParameterization(), times=2)
+            net = net_field(
+                self.manifold, net, path, parameterization or EDMParameterization(), times=2
+            )
         if net.path.diffusion:
             raise ValueError(
                 "A flow map cannot follow a bridge, which is random. Use another path."
@@ -88,12 +95,12 @@ class FlowMap(GenerativeModel):
         key: PRNGKeyArray,
         n: ShapeLike | None = None,
         *,
-        cond: ArrayLike | None = None,
+        cond: SamplesLike | None = None,
         steps: int = 2,
         guidance: ArrayLike | None = None,
         sampler: Sampler | None = None,
         grid: Grid | None = None,
-    ) -> Array:
+    ) -> Samples:
         """Draw samples in `steps` jumps.
 
         Args:
@@ -106,23 +113,23 @@ class FlowMap(GenerativeModel):
             grid: `UniformGrid()`, the default, or `EtaGrid()`.
         """
         options = _options(self, steps, guidance, sampler, grid)
-        return call(self, _sample, key=key, n=n, cond=cond, options=options)
+        return call(_sample, self, key=key, n=n, cond=cond, **options)
 
     def from_source(
         self,
-        x0: ArrayLike,
+        x0: SamplesLike,
         *,
-        cond: ArrayLike | None = None,
+        cond: SamplesLike | None = None,
         steps: int = 2,
         guidance: ArrayLike | None = None,
         grid: Grid | None = None,
-    ) -> Array:
+    ) -> Samples:
         """The data point that each source point is pushed to."""
         options = _options(self, steps, guidance, None, grid)
-        return call(self, _sample, x=x0, cond=cond, options=options)
+        return call(_sample, self, x=self.space.pack(x0, "x0"), cond=cond, **options)
 
     def log_prob(
-        self, x: ArrayLike, *, cond: ArrayLike | None = None, key: PRNGKeyArray | None = None
+        self, x: SamplesLike, *, cond: SamplesLike | None = None, key: PRNGKeyArray | None = None
     ) -> Float[Array, "..."]:
         """Raises an error: the density belongs to `to_flow()`, whose samples differ a little."""
         raise NotImplementedError(
@@ -132,16 +139,18 @@ class FlowMap(GenerativeModel):
 
     def to_flow(self, *, divergence: Divergence | None = None) -> ContinuousNormalizingFlow:
         """The continuous flow of the instantaneous field, on the same weights."""
+        solver = solver_defaults(self.space, self.shape)
         return ContinuousNormalizingFlow(
             self.field,
             self.shape,
+            space=self.space,
             cond_shape=self.cond_shape,
             classes=self.classes,
             label_dropout=self.label_dropout,
             source=self.explicit_source,
             transform=self.transform,
             path=self.path if self.has_score else None,
-            divergence=divergence or default_divergence(self.shape, self.transform),
+            **solver | ({"divergence": divergence} if divergence else {}),
         )
 
 
@@ -151,14 +160,20 @@ def _options(
     guidance: ArrayLike | None,
     sampler: Sampler | None,
     grid: Grid | None,
-) -> tuple:
+) -> dict[str, Any]:
     check_count(steps, "steps")
-    guidance = checked_guidance(model, guidance)
-    return int(steps), guidance, sampler or Pushforward(), grid or UniformGrid()
+    return {
+        "steps": int(steps),
+        "guidance": checked_guidance(model, guidance),
+        "sampler": sampler or Pushforward(),
+        "grid": grid or UniformGrid(),
+    }
 
 
-def _sample(shared: tuple[FlowMap, tuple], rows: Rows) -> tuple[Array, Array]:
-    model, (steps, guidance, sampler, grid) = shared
+def _sample(
+    model: FlowMap, rows: Rows, *, steps: int, guidance: Array | None, sampler: Sampler, grid: Grid
+) -> Outcome:
+    field, path = model.field, on_manifold(model.path, model.manifold)
     times = grid(model.path, model.start, steps)
 
     def walk(start: Array, code: Code, key: PRNGKeyArray) -> Array:
@@ -166,10 +181,11 @@ def _sample(shared: tuple[FlowMap, tuple], rows: Rows) -> tuple[Array, Array]:
             t, t_to, key = leg
 
             def jump(to: Array) -> Array:
-                return walks.guided(model, lambda c: model.field.jump(t, x, c, to), code, guidance)
+                output = model.guided(lambda code: field.output(t, x, code, to), code, guidance)
+                return field.land(t, x, code, to, output)
 
-            return sampler(jump, model.path, t_to, model.draw_start(key)), None
+            return sampler(jump, path, t_to, model.draw_start(key)), None
 
         return jax.lax.scan(step, start, (times[:-1], times[1:], jax.random.split(key, steps)))[0]
 
-    return walks.in_fixed_steps(model, rows, walk, fold_each(rows.keys, 1))
+    return model.in_fixed_steps(rows, walk, rows.keys_for(1))

@@ -1,81 +1,120 @@
 """The exact field of a Gaussian mixture, as a starting point for a net."""
 
-import warnings
-
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
+from .._core import precision
 from .._core.checks import device_floats
 from .._core.frozen import Frozen
-from ..paths import Coefficients
+from ..paths import Coefficients, Path
+from ..solvers.divergence import Traced
+from ..spaces.base import Manifold
 from ..storage import register
 
-_MOST_COMPONENTS, _REFITS = 10, 6
-_RIDGE = 1e-3  # keeps a component from collapsing on repeated values
+
+def _optional_floats(value: ArrayLike | None) -> Array | None:
+    return None if value is None else device_floats(value)
 
 
 @register
 class MixtureField(Frozen):
-    """The velocity that carries standard normal noise to a mixture, along any path."""
+    """The velocity that carries standard normal noise to a mixture, along any path.
 
-    log_weights: Float[Array, " k"]
-    means: Float[Array, "k d"]
-    variances: Float[Array, "k d"]
-    axes: Float[Array, "k d d"]
-    slopes: Float[Array, "c d"] | None = None  # how the means move with a real condition
+    Attributes:
+        variances: Each covariance's eigenvalues.
+        axes: Its eigenvectors, as columns.
+        slopes: How the means move with a real condition.
+    """
 
-    @staticmethod
-    def regress(z: Float[np.ndarray, "n d"], cond: Float[np.ndarray, "n c"]) -> "MixtureField":
-        """One Gaussian whose mean is linear in the condition."""
-        centred = cond - cond.mean(0)
-        gram = centred.T @ centred + np.eye(cond.shape[1])
-        slopes = np.linalg.solve(gram, centred.T @ z)
-        residuals = z - cond @ slopes
-        covariance = np.atleast_2d(np.cov(residuals.T, ddof=cond.shape[1] + 1))
-        spectrum = np.linalg.eigh(covariance[None] + _RIDGE * np.eye(z.shape[1]))
-        return _on_device(np.zeros(1), residuals.mean(0)[None], *spectrum, slopes)
+    log_weights: Float[Array, " k"] = eqx.field(converter=device_floats)
+    means: Float[Array, "k d"] = eqx.field(converter=device_floats)
+    variances: Float[Array, "k d"] = eqx.field(converter=device_floats)
+    axes: Float[Array, "k d d"] = eqx.field(converter=device_floats)
+    slopes: Float[Array, "c d"] | None = eqx.field(default=None, converter=_optional_floats)
 
-    @staticmethod
-    def fit(z: Float[np.ndarray, "n d"]) -> "MixtureField":
-        """An average of mixtures of about the size that BIC picks, which steadies the fit."""
-        from sklearn.mixture import GaussianMixture
+    def __call__(self, at: Coefficients, x: Array, cond: Array | None, active: Array) -> Traced:
+        """The velocity and its divergence. Numbers that are not `active` must be standard normal."""
+        with precision.full():  # narrow components magnify the rounding of an offset
+            shift = self._shift(x, cond)
+            centres = jnp.einsum("kde,kd->ek", self.axes, self.means)
+            offsets = self._along_axes((active * x).ravel() - at.alpha * shift) - at.alpha * centres
+            variances = at.alpha**2 * self.variances.T + at.sigma**2
+            shares = self._shares(offsets, variances, variances)
+            rates = (at.d_alpha * at.alpha * self.variances.T + at.d_sigma * at.sigma) / variances
+            velocities, scores = at.d_alpha * centres + rates * offsets, -offsets / variances
+            velocity, score = self._mean(shares, velocities), self._mean(shares, scores)
+            # The components' own divergences, plus the covariance of their velocities and scores.
+            divergence = shares @ jnp.sum(rates + velocities * scores, 0) - velocity @ score
+        unit_rate = (at.d_alpha * at.alpha + at.d_sigma * at.sigma) / at.variance
+        velocity = (velocity + at.d_alpha * shift).reshape(x.shape)
+        return active * velocity, divergence - unit_rate * jnp.sum(1 - active)
 
-        def fitted(components: int, seed: int, rows: np.ndarray) -> GaussianMixture:
-            return GaussianMixture(components, reg_covar=_RIDGE, random_state=seed).fit(rows)
+    def jump(self, path: Path, t: Array, x: Array, cond: Array | None, t_to: Array) -> Array:
+        """Where the flow of the first component alone carries `x`."""
+        with precision.full():
+            mean, axes = self.means[0] + self._shift(x, cond), self.axes[0]
+            before, after = (
+                path.alpha(s) ** 2 * self.variances[0] + path.sigma(s) ** 2 for s in (t, t_to)
+            )
+            offset = (x.ravel() - path.alpha(t) * mean) @ axes
+            return (path.alpha(t_to) * mean + axes @ (jnp.sqrt(after / before) * offset)).reshape(
+                x.shape
+            )
 
-        with warnings.catch_warnings(action="ignore"):  # an unconverged fit is still a fair start
-            tried, scores = [], []
-            largest = min(_MOST_COMPONENTS, len(z) // 20)
-            while len(tried) < min(largest, np.argmin([*scores, np.inf]) + 3):
-                tried.append(fitted(len(tried) + 1, 0, z))
-                scores.append(tried[-1].bic(z))
-            best, rng = int(np.argmin(scores)) + 1, np.random.default_rng(0)
-            fits: list = [tried[best - 1]]
-            if best > 1:
-                subsets = (rng.permutation(z)[: round(0.85 * len(z))] for _ in range(_REFITS))
-                fits += [fitted(best + i % 2, i, rows) for i, rows in enumerate(subsets)]
-        weights, means, covariances = (
-            np.concatenate([getattr(fit, name) for fit in fits])
-            for name in ("weights_", "means_", "covariances_")
-        )
-        return _on_device(np.log(weights / len(fits)), means, *np.linalg.eigh(covariances))
+    def _shift(self, x: Array, cond: Array | None) -> Float[Array, " d"]:
+        if self.slopes is None or cond is None:
+            return jnp.zeros(x.size, x.dtype)
+        return cond.ravel() @ self.slopes
 
-    def __call__(self, at: Coefficients, x: Array, cond: Array | None) -> Array:
-        means = self.means
-        if self.slopes is not None and cond is not None:
-            means += cond.ravel() @ self.slopes
-        offsets = jnp.einsum("kde,d->ke", self.axes, x.ravel())
-        offsets -= at.alpha * jnp.einsum("kde,kd->ke", self.axes, means)
-        variances = at.alpha**2 * self.variances + at.sigma**2
-        shares = jax.nn.softmax(
-            self.log_weights - jnp.sum(offsets**2 / variances + jnp.log(variances), 1) / 2
-        )
-        rates = (at.d_alpha * at.alpha * self.variances + at.d_sigma * at.sigma) / variances
-        spreading = jnp.einsum("kde,ke->d", self.axes, shares[:, None] * rates * offsets)
-        return (at.d_alpha * shares @ means + spreading).reshape(x.shape)
+    def _along_axes(self, x: Float[Array, " d"]) -> Float[Array, "d k"]:
+        # With the components last, the work on them is vectorised.
+        return jnp.einsum("kde,d->ek", self.axes, x)
+
+    def _shares(self, offsets: Array, variances: Array, normalising: Array) -> Float[Array, " k"]:
+        exponents = jnp.sum(offsets**2 / variances, 0) + jnp.sum(jnp.log(normalising), 0)
+        return jax.nn.softmax(self.log_weights - exponents / 2)
+
+    def _mean(self, shares: Array, along_axes: Float[Array, "d k"]) -> Float[Array, " d"]:
+        return jnp.einsum("kde,ek->d", self.axes, shares * along_axes)
 
 
-def _on_device(*arrays: np.ndarray) -> MixtureField:
-    return MixtureField(*map(device_floats, arrays))
+@register
+class EmbeddedMixtureField(MixtureField):
+    """A mixture in a manifold's embedding, rescaled so that a path's noise there has unit spread.
+
+    Its field is exact where components and noise are small beside the curvature. That is where
+    the detail is, and a net can correct the rest.
+
+    Attributes:
+        scales: What each coordinate of the embedding is divided by.
+        is_flat: Which of them are plain real numbers.
+        stretch: For each number of a point, the inverse square of the embedding's slope.
+        rank: The manifold's dimension. A component's first other axes are normal to it.
+    """
+
+    scales: Float[Array, " d"] = eqx.field(kw_only=True, converter=device_floats)
+    is_flat: Float[Array, " d"] = eqx.field(kw_only=True, converter=device_floats)
+    stretch: Float[Array, "..."] = eqx.field(kw_only=True, converter=device_floats)
+    rank: int = eqx.field(kw_only=True, static=True)
+
+    def on(self, manifold: Manifold, at: Coefficients, x: Array) -> Array:
+        """The velocity at a point of the manifold."""
+
+        def embed(x: Array) -> Array:
+            return manifold.embed(x).ravel() / self.scales
+
+        with precision.full():
+            # Real numbers start from 0, and points of a curved space from where they will end.
+            centres, flat = (
+                jnp.einsum("kde,kd->ek", self.axes, means)
+                for means in (self.means, self.is_flat * self.means)
+            )
+            y, pull = jax.vjp(embed, x)
+            offsets = self._along_axes(y) - centres + (1 - at.alpha) * flat
+            variances = self.variances.T + at.sigma**2
+            shares = self._shares(offsets, variances, variances[-self.rank :])
+            rates = at.d_sigma * at.sigma / variances
+            velocity = self._mean(shares, at.d_alpha * flat + rates * offsets)
+        return manifold.tangent(x, self.stretch * pull(velocity)[0])

@@ -9,7 +9,6 @@ from .._core.checks import Shape
 from ..distributions import ProbabilityDistribution
 from ..spaces.transforms import Identity
 from .base import GenerativeModel, replaced
-from .solves import start_log_prob
 
 M = TypeVar("M", bound=GenerativeModel)
 
@@ -28,4 +27,4 @@ class _SourceInFieldUnits(ProbabilityDistribution):
         return self.model.draw_start(key)
 
     def log_prob_one(self, x: Array, cond: None) -> Float[Array, ""]:
-        return start_log_prob(self.model, x)
+        return self.model.start_log_prob(x)

@@ -44,17 +44,6 @@ def normalize(x: Array) -> Array:
     return (wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-6)).astype(x.dtype)
 
 
-def working_dtype(x: Array, compute_dtype: str | None) -> Any:
-    """The type that a net computes in.
-
-    Adaptive solves ask for the highest precision, because a step controller mistakes
-    rounding for truncation error; reduced precision gives way to that request.
-    """
-    if compute_dtype is None or jax.default_matmul_precision.value == "highest":
-        return jnp.promote_types(x.dtype, jnp.float32)
-    return compute_dtype
-
-
 def dtype_name(dtype: Any) -> str | None:
     return None if dtype is None else jnp.dtype(dtype).name
 

@@ -9,14 +9,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._core.checks import Shape, ShapeLike, as_optional_shape, as_shape, check_count
+from .._core.precision import working_dtype
+from ..spaces.inference import is_channels_first
 from ..storage import register
 from .embeddings import Context
-from .layers import Dense, check_one_sample, dtype_name, normal, normalize, working_dtype
+from .layers import Dense, check_one_sample, dtype_name, normal, normalize
 
 _SUMMARY = 8  # the whole-image path reads and writes one in this many of a patch's channels
 _TEMPLATE = 16  # channels of each patch that the context writes
 _MOST_PATCHES = 256
-_SMALLEST_SIDE = 8
 
 
 @register
@@ -158,21 +159,8 @@ class PatchMixer(eqx.Module):
         return out.reshape(rows, columns, side, side, -1).swapaxes(1, 2).reshape(self.shape)
 
 
-def is_image(shape: Shape) -> bool:
-    """Channels-first shapes count, so that the image net can say what is wrong with them."""
-    if len(shape) == 2:
-        # A long, thin array is more likely a series of features, each with its own scale.
-        return min(shape) >= max(_SMALLEST_SIDE, max(shape) / 3)
-    sides = shape[1:] if _is_channels_first(shape) else shape[:2]
-    return len(shape) == 3 and min(shape) <= 4 and min(sides) >= _SMALLEST_SIDE
-
-
-def _is_channels_first(shape: Shape) -> bool:
-    return len(shape) == 3 and shape[0] <= 4 < min(shape[1:])
-
-
 def _checked_patch(shape: Shape, patch: int | None) -> int:
-    if len(shape) not in (2, 3) or _is_channels_first(shape):
+    if len(shape) not in (2, 3) or is_channels_first(shape):
         raise ValueError(
             f"Images must be (height, width) or (height, width, channels), not {shape}. "
             "If the channels come first, move them last: images.transpose(0, 2, 3, 1)."

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._core.checks import Shape, ShapeLike, as_optional_shape, as_shape, check_count
+from .._core.precision import working_dtype
 from ..storage import register
 from .embeddings import Context
-from .layers import Dense, check_one_sample, dtype_name, normal, working_dtype
+from .layers import Dense, check_one_sample, dtype_name, normal
 
 
-class Sandwich(NamedTuple):
+class Factors(NamedTuple):
     """A net at one time and condition, as `leave(core(enter(x))) + gain * x` on flat samples.
 
     `enter` and `leave` are affine, so their part of a divergence is the same for every row.
@@ -129,14 +130,15 @@ class TimeDependentResNet(eqx.Module):
         cond: Array | None = None,
         t_to: ArrayLike | None = None,
     ) -> Float[Array, "*shape"]:
-        enter, core, leave, gain = self.sandwich(t, x, cond, t_to)
+        enter, core, leave, gain = self.affine_factors(t, x, cond, t_to)
         flat = jnp.ravel(x)
         # The direct term carries the noise that a stream narrower than the data cannot.
         return (leave(core(enter(flat))) + gain * flat).reshape(self.shape)
 
-    def sandwich(
+    def affine_factors(
         self, t: ArrayLike, x: Array, cond: Array | None = None, t_to: ArrayLike | None = None
-    ) -> Sandwich:
+    ) -> Factors:
+        """The net in the form from which its exact divergence is cheapest."""
         check_one_sample(x, self.shape)
         context, dtype = self.context(t, cond, t_to), working_dtype(x, self.compute_dtype)
         *blocks, final = self.blocks
@@ -154,4 +156,4 @@ class TimeDependentResNet(eqx.Module):
         def leave(inner: tuple[Array, Array]) -> Array:
             return self.last(inner[0] + final.down(inner[1]))
 
-        return Sandwich(enter, core, leave, self.gain(context))
+        return Factors(enter, core, leave, self.gain(context))

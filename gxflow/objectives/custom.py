@@ -8,7 +8,7 @@ from jaxtyping import PRNGKeyArray
 
 from ..models.base import GenerativeModel
 from ..models.units import in_field_units
-from .draws import read_batch
+from .ends import read_batch
 from .method import Batch, Loss, Method
 
 

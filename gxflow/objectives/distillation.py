@@ -3,23 +3,23 @@
 import jax
 from jaxtyping import Array, PRNGKeyArray
 
-from ..models.base import replaced
 from ..models.cnf import ContinuousNormalizingFlow
-from ..models.fields import EulerParameterization
 from ..models.flow_map import FlowMap
-from .draws import draw_ends, jump_times
-from .mean_flow import adaptive_loss, mean_flow_errors
-from .method import Batch, Loss, Method, Parts
+from ..models.parameterizations import EulerParameterization
+from ..paths import on_manifold
+from .ends import draw_ends
+from .mean_flow import adaptive_loss, mean_flow_errors, with_instants
+from .method import Batch, FlowMapMethod, Loss, Parts
 
 
-class Distillation(Method):
+class Distillation(FlowMapMethod):
     """MeanFlow's identity with a `teacher`'s velocity in place of the noisy one of a pair.
 
     The student must share the teacher's transform and source. `distill` sets all this up.
     """
 
     teacher: ContinuousNormalizingFlow
-    times = 2
+    path = parameterization = central = time_distribution = None
 
     @property
     def needs_pairs(self) -> bool:
@@ -27,24 +27,22 @@ class Distillation(Method):
         return self.teacher.path is None
 
     def __call__(self, model: FlowMap, batch: Batch, key: PRNGKeyArray) -> Loss:
-        ends_key, time_key = jax.random.split(key)
+        ends_key, time_key, instant_key = jax.random.split(key, 3)
         ends = draw_ends(model, batch, ends_key)
-        t, t_to = jump_times(time_key, len(ends.x1), model, None, instantaneous=0.25)
-        xt = model.path.sample(t, ends.x0, ends.x1)
-        velocity: Array = jax.lax.stop_gradient(jax.vmap(self.teacher.field)(t, xt, ends.cond))
+        t, t_to = self.jumps(time_key, len(ends.x1), model)
+        t_to = with_instants(instant_key, t, t_to, 0.25)
+        xt = on_manifold(model.path, model.manifold).sample(t, ends.x0, ends.x1)
+        velocity: Array = jax.lax.stop_gradient(
+            jax.vmap(self.teacher.vector_field)(t, xt, ends.cond)
+        )
         errors = mean_flow_errors(model, t, xt, ends.cond, t_to, velocity)
         # The target has no noise, so a robust loss cannot bias it.
         return adaptive_loss(errors, power=0.5)
 
+    def inherited(self) -> ContinuousNormalizingFlow:
+        return self.teacher
+
     def build(self, parts: Parts) -> FlowMap:
         teacher = self.teacher
-        if parts.classes != teacher.classes:
-            raise ValueError(f"`cond` must hold each of the teacher's {teacher.classes} labels.")
-        parts = parts._replace(
-            source=teacher.explicit_source,
-            transform=teacher.transform,
-            label_dropout=teacher.label_dropout,
-            active=getattr(teacher.field, "active", None),
-        )
         form = EulerParameterization() if self.needs_pairs else None
-        return replaced(parts.flow_map(teacher.path, form), has_score=not self.needs_pairs)
+        return parts.flow_map(teacher.path, form, has_score=not self.needs_pairs)

@@ -10,10 +10,12 @@ from jaxtyping import PRNGKeyArray
 from ..couplings import Coupling, Independent, Paired
 from ..models.base import GenerativeModel, replaced
 from ..models.cnf import ContinuousNormalizingFlow
-from ..models.fields import EulerParameterization, checked_velocity
-from ..paths import ConditionalOptimalTransport, Path
-from .draws import can_pool, draw_ends, pooled, stratified
+from ..models.parameterizations import EulerParameterization
+from ..paths import ConditionalOptimalTransport, Path, on_manifold
+from .ends import draw_ends, has_independent_noise
 from .method import Batch, Loss, Method, Parts
+from .stable_targets import pooled_velocity
+from .times import TimeDistribution, UniformTimes
 
 _LARGEST_CROWDED = 256
 
@@ -29,6 +31,7 @@ class FlowMatching(Method):
             pairs that are not independent.
         pool: Average each target over the rows of the batch that could have led
             to the same `xt`. The gradient keeps its mean and loses most of its noise.
+        time_distribution: Where the times come from, in place of `crowding`.
 
     Example:
         ```python
@@ -42,6 +45,7 @@ class FlowMatching(Method):
     coupling: Coupling = eqx.field(default_factory=Independent)
     crowding: float | None = None
     pool: bool = True
+    time_distribution: TimeDistribution | None = None
 
     def __check_init__(self) -> None:
         if not isinstance(self.path, Path | None) or not isinstance(self.coupling, Coupling):
@@ -56,21 +60,24 @@ class FlowMatching(Method):
         return isinstance(self.coupling, Paired)
 
     def __call__(self, model: ContinuousNormalizingFlow, batch: Batch, key: PRNGKeyArray) -> Loss:
-        path = self.path or model.path or ConditionalOptimalTransport()
+        manifold = model.manifold
+        path = on_manifold(self.path or model.path or ConditionalOptimalTransport(), manifold)
         ends_key, pair_key, time_key, noise_key = jax.random.split(key, 4)
         ends = draw_ends(model, batch, ends_key)
         if self.needs_pairs and "x0" not in batch:
             raise ValueError('Paired() needs each row\'s source sample in batch["x0"].')
-        ends = ends._replace(x0=self.coupling.pair(pair_key, *ends))
-        independent = isinstance(self.coupling, Independent)
-        crowded = independent and math.prod(model.shape) <= _LARGEST_CROWDED
-        t = stratified(time_key, len(ends.x1)) ** (1 / (self.crowding or 1 + crowded))
-        noise = jax.random.normal(noise_key, ends.x1.shape) if path.diffusion else None
+        ends = ends._replace(x0=self.coupling.on(manifold).pair(pair_key, *ends))
+        crowded = not self.needs_distances and math.prod(model.shape) <= _LARGEST_CROWDED
+        times = self.time_distribution or UniformTimes(self.crowding or 1 + crowded)
+        t = times.sample(time_key, len(ends.x1))
+        independent = not self.needs_distances and has_independent_noise(model, batch)
+        noise = path.draw(noise_key, ends.x0, ends.x1, independent=independent)
         xt = path.sample(t, ends.x0, ends.x1, noise)
-        if self.pool and independent and can_pool(model, batch, path):
-            ends = pooled(path, t, ends)
-        velocity = checked_velocity(jax.vmap(model.field)(t, xt, ends.cond), xt)
-        return jnp.mean((velocity - path.velocity(t, ends.x0, ends.x1, noise)) ** 2), {}
+        if self.pool and independent:
+            target = pooled_velocity(path, manifold, t, ends, noise)
+        else:
+            target = path.velocity(t, ends.x0, ends.x1, noise)
+        return jnp.mean((jax.vmap(model.vector_field)(t, xt, ends.cond) - target) ** 2), {}
 
     def build(self, parts: Parts) -> ContinuousNormalizingFlow:
         # The Gaussian field that the default form starts from belongs to independent noise.

@@ -9,12 +9,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from ..metrics.kernels import Kernel, LaplaceKernel, LogKernel, RBFKernel, check_groups, group_mmd
-from ..models.fields import EulerParameterization, Parameterization
 from ..models.flow_map import FlowMap
-from ..nn.mixer import is_image
-from ..paths import Path
-from .draws import Ends, can_pool, draw_ends, jump_times, pooled
+from ..models.parameterizations import EulerParameterization, Parameterization
+from ..paths import Path, on_manifold
+from ..spaces.structured import Image
+from .ends import Ends, draw_ends, has_independent_noise
 from .method import Batch, FlowMapMethod, Loss
+from .stable_targets import pooled_ends
+from .times import TimeDistribution
 
 _PAPER_START = 0.006
 
@@ -118,6 +120,7 @@ class IMM(FlowMapMethod):
         central: The share of time pairs drawn near the middle of the path and not uniformly.
             By default 0, or 2/3 for images.
         pool: Average each path's end over the batch, as in `FlowMatching`.
+        time_distribution: Where the pairs of times come from, in place of `central`.
 
     Example:
         ```python
@@ -135,6 +138,7 @@ class IMM(FlowMapMethod):
     start: float = 0.0
     central: float | None = None
     pool: bool = True
+    time_distribution: TimeDistribution | None = None
 
     @staticmethod
     def paper(path: Path | None = None, *, k: int = 12, a: int = 1, b: float = 4.0) -> "IMM":
@@ -155,19 +159,19 @@ class IMM(FlowMapMethod):
         ends = draw_ends(model, batch, ends_key)
         check_groups(len(ends.x1), self.group_size)
         groups = len(ends.x1) // self.group_size
-        t, t_to = jump_times(time_key, groups, model, self.central)
-        pool = self.pool and can_pool(model, batch, model.path)
+        t, t_to = self.jumps(time_key, groups, model)
+        pool = self.pool and has_independent_noise(model, batch)
         return self.at_times(model, ends, t, t_to, pool=pool), {}
 
     def at_times(
         self, model: FlowMap, ends: Ends, t: Array, t_to: Array, *, pool: bool = False
     ) -> Array:
         """The loss for given times, one pair for each group. A jump of no length adds nothing."""
-        path, field, size = model.path, model.field, math.prod(model.shape)
-        later = self.decrement(path, t, t_to)
+        field, manifold, size = model.field, model.manifold, math.prod(model.shape)
+        path, later = on_manifold(model.path, manifold), self.decrement(model.path, t, t_to)
         each_t, each_later, each_to = (jnp.repeat(v, self.group_size) for v in (t, later, t_to))
         xt = path.sample(each_t, ends.x0, ends.x1)
-        ends = pooled(path, each_t, ends) if pool else ends
+        ends = pooled_ends(path, manifold, each_t, ends) if pool else ends
         # The DDIM step from xt towards x1, without its division by sigma.
         x_later = path.sample(each_later, ends.x0, ends.x1)
         codes = jax.vmap(lambda cond, _: field.encode(cond))(ends.cond, each_t)
@@ -178,9 +182,10 @@ class IMM(FlowMapMethod):
         moves = later > t
         out = jnp.abs(field.parameterization.coefficients(path, t, t_to)[1])
         matching = self.matching or (
-            RobustMatching() if is_image(model.shape) else SmoothMatching()
+            RobustMatching() if isinstance(model.space, Image) else SmoothMatching()
         )
         gap, out = (jnp.where(moves, jnp.maximum(v, 1e-7), 1) for v in (later - t, out))
         length, weight = matching.scales(path, t, gap, out, size)
-        a, b = (v.reshape(len(t), -1, size) / length[:, None, None] for v in (landed, target))
+        a, b = (manifold.embed(v).reshape(len(t), self.group_size, -1) for v in (landed, target))
+        a, b = a / length[:, None, None], b / length[:, None, None]
         return jnp.mean(jnp.where(moves, weight, 0) * group_mmd(a, b, matching.kernel))

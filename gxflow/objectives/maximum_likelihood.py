@@ -1,19 +1,34 @@
 """Maximum likelihood through the ODE."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from .._core.batching import Rows
-from ..models import fields, solves
 from ..models.base import GenerativeModel, replaced
 from ..models.cnf import ContinuousNormalizingFlow
+from ..models.conditions import Code
+from ..models.dynamics import WithDivergence
 from ..solvers.divergence import Divergence
-from .draws import read_batch
+from .ends import read_batch
 from .method import Batch, Loss, Method, Parts
+
+
+class _Penalised(WithDivergence):
+    """Also integrates the penalties, negated because a density is solved from 1 to 0."""
+
+    kinetic: float
+    jacobian: float
+    integrals = 2
+
+    def rates(self, t: Array, x: Array, code: Code, drawn: Array | None) -> tuple[Array, Array]:
+        velocity, divergence, jacobian = self.divergence(
+            lambda x: self.model.vector_field.velocity(t, x, code), x, drawn
+        )
+        penalty = self.kinetic * jnp.sum(velocity**2) + self.jacobian * jacobian
+        return velocity, jnp.stack([divergence, -penalty])
 
 
 class MaximumLikelihood(Method):
@@ -44,17 +59,9 @@ class MaximumLikelihood(Method):
             steps=model.integrator.steps,
             divergence=self.divergence,
         )
-
-        def rates(t: Array, x: Array, code: fields.Code, drawn: Any) -> tuple[Array, Array]:
-            velocity, divergence, jacobian = model.divergence(
-                lambda x: fields.velocity(model.field, t, x, code), x, drawn
-            )
-            penalty = self.kinetic * jnp.sum(velocity**2) + self.jacobian * jacobian
-            return velocity, jnp.stack([divergence, -penalty])
-
-        rows = Rows((x, cond), jax.random.split(key, len(x)), jnp.int32(len(x)), width=len(x))
-        log_p, solution = solves.score(model, solves.Motion(rates, integrals=2), rows)
-        # The solve runs from 1 to 0, hence the sign of the penalty's rate.
+        rows = Rows(x, cond, jax.random.split(key, len(x)), None, width=len(x))
+        dynamics = _Penalised(model, None, model.divergence, self.kinetic, self.jacobian)
+        (log_p, _), solution = model.score(dynamics, rows)
         nll, penalty = -log_p.mean(), solution.integrals[:, 1].mean()
         metrics = {"nll": nll, "penalty": penalty, "solver_steps": solution.steps.mean()}
         return (nll + penalty) / math.prod(model.shape), metrics

@@ -4,12 +4,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..models.fields import EulerParameterization, Parameterization
 from ..models.flow_map import FlowMap
-from ..nn.mixer import is_image
-from ..paths import Path
-from .draws import can_pool, draw_ends, jump_times, mean_square, pooled
+from ..models.parameterizations import EulerParameterization, Parameterization
+from ..paths import Path, on_manifold
+from ..spaces.structured import Image
+from .ends import draw_ends, has_independent_noise
 from .method import Batch, FlowMapMethod, Loss
+from .stable_targets import pooled_ends
+from .times import TimeDistribution, Times
 
 
 def mean_flow_errors(
@@ -22,16 +24,22 @@ def mean_flow_errors(
     """
 
     def residual(t: Array, xt: Array, cond: Array | None, t_to: Array, velocity: Array) -> Array:
-        code = model.field.encode(cond)
-        _, drift, output = jax.jvp(
-            lambda t, x: model.field.jump_and_output(t, x, code, t_to),
-            (t, xt),
-            (jnp.ones_like(t), velocity),
-            has_aux=True,
-        )
-        return output - jax.lax.stop_gradient(output + code.masked(drift, 0))
+        field, code = model.field, model.field.encode(cond)
 
-    return mean_square(jax.vmap(residual)(t, xt, cond, t_to, velocity))
+        def land(t: Array, x: Array) -> tuple[Array, Array]:
+            output = field.output(t, x, code, t_to)
+            return field.land(t, x, code, t_to, output), output
+
+        _, drift, output = jax.jvp(land, (t, xt), (jnp.ones_like(t), velocity), has_aux=True)
+        correction = code.masked(field.pull_back(t, xt, t_to, output, drift), 0)
+        return jnp.mean((output - jax.lax.stop_gradient(output + correction)) ** 2)
+
+    return jax.vmap(residual)(t, xt, cond, t_to, velocity)
+
+
+def with_instants(key: PRNGKeyArray, t: Times, t_to: Times, share: float) -> Times:
+    """The ends of the jumps, with a `share` of them cut to no length."""
+    return jnp.where(jax.random.bernoulli(key, share, t.shape), t, t_to)
 
 
 def adaptive_loss(errors: Float[Array, " n"], power: float) -> Loss:
@@ -55,6 +63,7 @@ class MeanFlow(FlowMapMethod):
         central: The share of time pairs drawn near the middle of the path and not uniformly.
             By default 0, or 2/3 for images.
         pool: Average each path's velocity over the batch, as in `FlowMatching`.
+        time_distribution: Where the pairs of times come from, in place of `central`.
     """
 
     instantaneous: float = 0.25
@@ -63,6 +72,7 @@ class MeanFlow(FlowMapMethod):
     parameterization: Parameterization | None = None
     central: float | None = None
     pool: bool = True
+    time_distribution: TimeDistribution | None = None
 
     @staticmethod
     def paper() -> "MeanFlow":
@@ -77,13 +87,13 @@ class MeanFlow(FlowMapMethod):
 
     def __call__(self, model: FlowMap, batch: Batch, key: PRNGKeyArray) -> Loss:
         self.check(model)
-        ends_key, time_key = jax.random.split(key)
-        ends, path = draw_ends(model, batch, ends_key), model.path
-        t, t_to = jump_times(time_key, len(ends.x1), model, self.central, self.instantaneous)
+        ends_key, time_key, instant_key = jax.random.split(key, 3)
+        ends, path = draw_ends(model, batch, ends_key), on_manifold(model.path, model.manifold)
+        t, t_to = self.jumps(time_key, len(ends.x1), model)
+        t_to = with_instants(instant_key, t, t_to, self.instantaneous)
         xt = path.sample(t, ends.x0, ends.x1)
-        if self.pool and can_pool(model, batch, path):
-            ends = pooled(path, t, ends)
+        if self.pool and has_independent_noise(model, batch):
+            ends = pooled_ends(path, model.manifold, t, ends)
         errors = mean_flow_errors(model, t, xt, ends.cond, t_to, path.velocity(t, ends.x0, ends.x1))
-        return adaptive_loss(
-            errors, float(is_image(model.shape)) if self.power is None else self.power
-        )
+        power = float(isinstance(model.space, Image)) if self.power is None else self.power
+        return adaptive_loss(errors, power)

@@ -9,53 +9,74 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._core.checks import Shape
 from ..distributions import ProbabilityDistribution
-from ..models.base import GenerativeModel
+from ..models.base import GenerativeModel, solver_defaults
 from ..models.cnf import ContinuousNormalizingFlow
-from ..models.fields import EDMParameterization, NetField, Parameterization
+from ..models.fields import NetField, net_field
 from ..models.flow_map import FlowMap
+from ..models.mixture import MixtureField
+from ..models.parameterizations import EDMParameterization, Parameterization
 from ..paths import ConditionalOptimalTransport, Path
-from ..solvers.divergence import default_divergence
+from ..spaces.base import Space
+from ..spaces.structured import Image
 from ..spaces.transforms import Transform
+from .times import LogitNormalTimes, MixedTimes, TimeDistribution, Times, UniformTimes
 
 Batch = dict[str, Any]
 Loss = tuple[Float[Array, ""], dict[str, Float[Array, ""]]]
 
 
 class Parts(NamedTuple):
-    """The pieces of a model that depend on the data, for a method to put together."""
+    """The pieces of a model that depend on the data, for a method to put together.
 
-    net: Any
-    encoder: Callable[[Array], Array | None] | None
-    active: Callable[[Any], Array] | None
+    `fit_base(times)` gives a classical fit for a net to correct, and is called only where one can
+    be used.
+    """
+
+    space: Space
     shape: Shape
-    cond_shape: Shape | None
-    classes: int | None
-    label_dropout: float
-    source: ProbabilityDistribution | None
     transform: Transform
+    cond_shape: Shape | None = None
+    classes: int | None = None
+    label_dropout: float = 0.0
+    source: ProbabilityDistribution | None = None
+    net: Any = None
+    encoder: Callable[[Array], Array | None] | None = None
+    active: Callable[[Any], Array] | None = None
+    fit_base: Callable[[int], MixtureField | None] = lambda times: None
 
     def flow(
         self, path: Path | None, parameterization: Parameterization | None, *, has_score: bool
     ) -> ContinuousNormalizingFlow:
-        field = self._field(path, parameterization, times=1)
+        base = self.fit_base(1) if has_score and not (path and path.diffusion) else None
+        field = self._field(path, parameterization, times=1, base=base)
         return ContinuousNormalizingFlow(
             field,
             path=field.path if has_score else None,
-            divergence=default_divergence(self.shape, self.transform),
+            **solver_defaults(self.space, self.shape),
             **self._declaration(),
         )
 
     def flow_map(
-        self, path: Path | None, parameterization: Parameterization | None, start: float = 0.0
+        self,
+        path: Path | None,
+        parameterization: Parameterization | None,
+        start: float = 0.0,
+        *,
+        has_score: bool = True,
     ) -> FlowMap:
-        return FlowMap(self._field(path, parameterization, 2), start=start, **self._declaration())
+        is_plain = has_score and parameterization is None and self.source is None
+        base = self.fit_base(2) if is_plain else None
+        field = self._field(path, parameterization, times=2, base=base)
+        return FlowMap(field, start=start, has_score=has_score, **self._declaration())
 
-    def _field(self, path: Path | None, form: Parameterization | None, times: int) -> NetField:
+    def _field(self, path: Path | None, form: Parameterization | None, **parts: Any) -> NetField:
         path, form = path or ConditionalOptimalTransport(), form or EDMParameterization()
-        return NetField(self.net, path, form, times, self.encoder, self.active)
+        parts |= {"encoder": self.encoder, "active": self.active}
+        return net_field(self.space.manifold, self.net, path, form, **parts)
 
     def _declaration(self) -> dict[str, Any]:
-        return {k: v for k, v in self._asdict().items() if k not in ("net", "encoder", "active")}
+        of_field = ("net", "encoder", "active", "fit_base")
+        return {name: part for name, part in self._asdict().items() if name not in of_field}
 
 
 class Method(eqx.Module):
@@ -82,6 +103,10 @@ class Method(eqx.Module):
         """A new model for this objective to train."""
         return parts.flow(None, None, has_score=False)
 
+    def inherited(self) -> GenerativeModel | None:
+        """A model whose spaces and units the new one must share."""
+        return None
+
     def adopt(self, model: GenerativeModel) -> GenerativeModel:
         """A trained model, made ready for this objective to train further."""
         return model
@@ -92,11 +117,22 @@ class FlowMapMethod(Method):
 
     path: eqx.AbstractVar[Path | None]
     parameterization: eqx.AbstractVar[Parameterization | None]
+    central: eqx.AbstractVar[float | None]
+    time_distribution: eqx.AbstractVar[TimeDistribution | None]
     times = 2
     start = 0.0
 
     def build(self, parts: Parts) -> FlowMap:
         return parts.flow_map(self.path, self.parameterization, self.start)
+
+    def jumps(self, key: PRNGKeyArray, n: int, model: FlowMap) -> tuple[Times, Times]:
+        """Times to jump from and to, none before the model's start."""
+        central = 2 / 3 * isinstance(model.space, Image) if self.central is None else self.central
+        default = (
+            MixedTimes(UniformTimes(), LogitNormalTimes(), central) if central else UniformTimes()
+        )
+        t, t_to = (self.time_distribution or default).sample_jumps(key, n)
+        return model.start + (1 - model.start) * t, model.start + (1 - model.start) * t_to
 
     def check(self, model: Any) -> None:
         name = type(self).__name__

@@ -3,6 +3,7 @@
 from .base import Coefficients as Coefficients
 from .base import Path as Path
 from .base import Prediction as Prediction
+from .geodesic import on_manifold as on_manifold
 from .schedules import BrownianBridge as BrownianBridge
 from .schedules import ConditionalOptimalTransport as ConditionalOptimalTransport
 from .schedules import CosinePath as CosinePath

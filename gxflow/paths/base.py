@@ -7,7 +7,7 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._core.checks import is_concrete
 
@@ -99,6 +99,13 @@ class Path(eqx.Module):
         d_alpha, d_sigma = slopes(jax.lax.stop_gradient(t))
         finite = jnp.isfinite(d_alpha + d_sigma)
         return Coefficients(self.alpha(t), self.sigma(t), *slopes(jnp.where(finite, t, inside)))
+
+    def draw(self, key: PRNGKeyArray, x0: Array, x1: Array, *, independent: bool) -> Array | None:
+        """The path's own randomness, which `sample` and `velocity` take as `noise`.
+
+        With `independent`, `x0` is default noise that has nothing to do with `x1`.
+        """
+        return jax.random.normal(key, x1.shape) if self.diffusion else None
 
     def sample(self, t: ArrayLike, x0: Array, x1: Array, noise: Array | None = None) -> Array:
         """The point at time `t` between `x0` and `x1`. A bridge needs standard normal `noise`."""

@@ -1,9 +1,8 @@
 """The divergence of a field, exactly or as an estimate."""
 
 import abc
-import math
 from collections.abc import Callable
-from typing import Any, TypeGuard
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,12 +10,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._core.batching import in_blocks
-from .._core.checks import Shape, check_count
-from ..models import fields
-from ..models.fields import Code, Field, NetField
-from ..nn.resnet import Sandwich, TimeDependentResNet
-from ..spaces.transforms import Transform
+from .._core.checks import check_count
 from ..storage import register
+
+Velocity = Callable[[Array], Array]
+#: A velocity and its divergence.
+Traced = tuple[Array, Float[Array, ""]]
 
 # Tangents pushed through the net at once, which bounds the memory for large samples.
 _TANGENTS = 64
@@ -38,15 +37,15 @@ class Divergence(eqx.Module):
 
     @abc.abstractmethod
     def __call__(
-        self, velocity: Callable[[Array], Array], x: Array, drawn: Array | None
+        self, velocity: Velocity, x: Array, drawn: Array | None
     ) -> tuple[Array, Float[Array, ""], Float[Array, ""]]:
         """`velocity(x)`, and the trace and squared Frobenius norm of its Jacobian."""
 
-    def of_field(
-        self, field: Field, t: Array, x: Array, code: Code, drawn: Array | None
-    ) -> tuple[Array, Float[Array, ""]]:
-        """A field's velocity and its divergence."""
-        return self(lambda x: fields.velocity(field, t, x, code), x, drawn)[:2]
+    def trace(
+        self, velocity: Velocity, x: Array, drawn: Array | None, exact: Callable[[], Traced]
+    ) -> Traced:
+        """The velocity and the trace alone. `exact` is the field's own best way to them."""
+        return self(velocity, x, drawn)[:2]
 
 
 @register
@@ -57,7 +56,7 @@ class ExactDivergence(Divergence):
         return min(size, _TANGENTS)
 
     def __call__(
-        self, velocity: Callable[[Array], Array], x: Array, drawn: Array | None
+        self, velocity: Velocity, x: Array, drawn: Array | None
     ) -> tuple[Array, Float[Array, ""], Float[Array, ""]]:
         def basis(index: Array) -> Array:
             return jax.nn.one_hot(index, x.size, dtype=x.dtype).reshape(x.shape)
@@ -65,22 +64,10 @@ class ExactDivergence(Divergence):
         value, traces, squares = _project(velocity, x, basis, jnp.arange(x.size))
         return value, traces.sum(), squares.sum()
 
-    def of_field(
-        self, field: Field, t: Array, x: Array, code: Code, drawn: Array | None
-    ) -> tuple[Array, Float[Array, ""]]:
-        active = code.masked(jnp.ones_like(x), 0).ravel()
-        if _is_resnet(field):
-            return _sandwich_trace(field.sandwich(t, x, code.value), x, active)
-        if not (isinstance(field, NetField) and type(field) is NetField and _is_resnet(field.net)):
-            return super().of_field(field, t, x, code, drawn)
-        inputs = field.inputs(t, x, code, t)
-        output, trace = _sandwich_trace(field.net.sandwich(*inputs), inputs[1], active)
-        skip, out = field.parameterization.rates(field.path, t)
-        baseline, spreading = field.baseline(t, x, code), skip * active.sum()
-        if field.base is not None:
-            baseline, spreading, _ = self(lambda x: field.baseline(t, x, code), x, None)
-        divergence = spreading + out * field.input_scale(t) * trace
-        return baseline + out * code.masked(output, 0), divergence
+    def trace(
+        self, velocity: Velocity, x: Array, drawn: Array | None, exact: Callable[[], Traced]
+    ) -> Traced:
+        return exact()
 
 
 @register
@@ -100,14 +87,14 @@ class Hutchinson(Divergence):
         return min(self.probes, _TANGENTS)
 
     def __call__(
-        self, velocity: Callable[[Array], Array], x: Array, drawn: Array
+        self, velocity: Velocity, x: Array, drawn: Array
     ) -> tuple[Array, Float[Array, ""], Float[Array, ""]]:
         value, traces, squares = _project(velocity, x, lambda probe: probe.astype(x.dtype), drawn)
         return value, traces.mean(), squares.mean()
 
 
 def _project(
-    velocity: Callable[[Array], Array], x: Array, direction: Callable[[Array], Array], items: Array
+    velocity: Velocity, x: Array, direction: Callable[[Array], Array], items: Array
 ) -> tuple[Array, Array, Array]:
     """`velocity(x)`, with `e^T J e` and `|J e|^2` for the direction `e` of each item."""
     value, push = jax.linearize(velocity, x)
@@ -119,22 +106,24 @@ def _project(
     return value, *_over_tangents(project, items)
 
 
-def _is_resnet(net: Any) -> TypeGuard[TimeDependentResNet]:
-    """A subclass does not count: it might compute something other than its sandwich."""
-    return type(net) is TimeDependentResNet
-
-
-def _sandwich_trace(net: Sandwich, x: Array, active: Array) -> tuple[Array, Float[Array, ""]]:
-    """The net's output, and the trace of its Jacobian over the `active` numbers.
+def factored_trace(
+    enter: Callable[[Array], Array],
+    core: Callable[[Array], Any],
+    leave: Callable[[Any], Array],
+    gain: Array,
+    x: Array,
+    active: Array,
+) -> Traced:
+    """`leave(core(enter(x))) + gain * x`, and its Jacobian's trace over the `active` numbers.
 
     Tangents go forward through the core to meet cotangents that came back through `leave`, so
-    that under `vmap` the layers outside the nonlinearities are worked once for all rows. A trace
-    is cyclic, so it can be taken over the stream's basis where that is the smaller one.
+    that under `vmap` the two affine ends are worked once for all rows. A trace is cyclic, so it
+    can be taken over the core's basis where that is the smaller one.
     """
     flat = x.ravel()
-    h, push_in = jax.linearize(net.enter, flat)
-    inner, push = jax.linearize(net.core, h)
-    output, pull_out = jax.vjp(net.leave, inner)
+    h, push_in = jax.linearize(enter, flat)
+    inner, push = jax.linearize(core, h)
+    output, pull_out = jax.vjp(leave, inner)
 
     def diagonal(index: Array) -> Any:
         if flat.size <= h.size:
@@ -147,19 +136,10 @@ def _sandwich_trace(net: Sandwich, x: Array, active: Array) -> tuple[Array, Floa
         return weight * sum(jnp.vdot(a, b, preferred_element_type=x.dtype) for a, b in pairs)
 
     trace = _over_tangents(diagonal, jnp.arange(min(flat.size, h.size))).sum()
-    trace += jnp.sum(net.gain * active)
-    return (output + net.gain * flat).reshape(x.shape).astype(x.dtype), trace.astype(x.dtype)
+    trace += jnp.sum(gain * active)
+    return (output + gain * flat).reshape(x.shape).astype(x.dtype), trace.astype(x.dtype)
 
 
 def _over_tangents(function: Callable[[Array], Any], items: Array) -> Any:
     blocks = -(-len(items) // _TANGENTS)
     return in_blocks(function, -(-len(items) // blocks), items)
-
-
-def default_divergence(shape: Shape, transform: Transform) -> Divergence:
-    """Exact, except for large images: their score is already random, so it asks for a key."""
-    return (
-        Hutchinson()
-        if transform.dequantizes and len(shape) > 1 and math.prod(shape) > 256
-        else ExactDivergence()
-    )

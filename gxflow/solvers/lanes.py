@@ -6,7 +6,7 @@ The steps themselves are diffrax's.
 """
 
 import enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import diffrax
 import equinox as eqx
@@ -26,6 +26,30 @@ class Status(enum.IntEnum):
     OUT_OF_STEPS = 3
 
 
+class Problem(NamedTuple):
+    """An ODE on the unit interval, with each row's first state and arguments."""
+
+    term: diffrax.ODETerm
+    y0: Float[Array, "n d"]
+    args: PyTree
+
+
+class Ends(NamedTuple):
+    """Each row's state at time 1, its status, and the steps that it tried."""
+
+    y: Float[Array, "n d"]
+    status: Int[Array, " n"]
+    steps: Int[Array, " n"]
+
+
+class Record(Protocol):
+    """A pytree, with a leading axis of rows, that keeps something of each accepted step."""
+
+    def noted(self, rows: Array, y: Array, t: Array) -> "Record":
+        """With a step from `y` to time `t` for each of the `rows` that is in range."""
+        ...
+
+
 class _Lane(NamedTuple):
     row: Array
     t0: Any
@@ -37,22 +61,23 @@ class _Lane(NamedTuple):
 
 def solve_in_lanes(
     term: diffrax.ODETerm,
-    solver: diffrax.AbstractERK,
-    controller: diffrax.PIDController,
     y0: Float[Array, "n d"],
     args: PyTree[Array],
     *,
+    solver: diffrax.AbstractERK,
+    controller: diffrax.PIDController,
     count: Int[Array, ""],
     width: int,
     max_steps: int,
-) -> tuple[Float[Array, "n d"], Int[Array, " n"], Int[Array, " n"]]:
-    """The states at time 1, statuses and step counts of the first `count` rows."""
+    record: Record | None = None,
+) -> tuple[Ends, Any]:
+    """The ends of the first `count` rows, and the filled `record`."""
     weights, structure = eqx.partition(term, eqx.is_array)
 
-    def solve(weights: PyTree, count: Array, y0: Array, args: PyTree) -> tuple:
+    def solve(weights: PyTree, count: Array, y0: Array, args: PyTree, record: Any) -> tuple:
         term = eqx.combine(weights, structure)
         lanes = min(width, max(len(y0), 1)) if isinstance(y0.shape[0], int) else width
-        return _run_lanes(term, solver, controller, y0, args, count, lanes, max_steps)
+        return _run_lanes(term, solver, controller, y0, args, record, count, lanes, max_steps)
 
     merging = jax.custom_batching.custom_vmap(solve)
 
@@ -61,14 +86,18 @@ def solve_in_lanes(
         """Rows that share their field join one queue, so a user's `vmap` is as fast as a batch."""
         axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
         if any(jax.tree.leaves(batched[:2])) or not isinstance(size, int):
-            return jax.vmap(solve, axes)(*arguments), (True,) * 3
+            return _all_batched(jax.vmap(solve, axes)(*arguments))
         rows = jax.vmap(lambda *rows: rows, axes[2:])(*arguments[2:])
         each = rows[0].shape[1]
         rows = jax.tree.map(lambda a: a.reshape(size * each, *a.shape[2:]), rows)
         results = merging(arguments[0], jnp.asarray(size * each, "int32"), *rows)
-        return jax.tree.map(lambda a: a.reshape(size, each, *a.shape[1:]), results), (True,) * 3
+        return _all_batched(jax.tree.map(lambda a: a.reshape(size, each, *a.shape[1:]), results))
 
-    return merging(weights, count, y0, args)
+    return merging(weights, count, y0, args, record)
+
+
+def _all_batched(results: PyTree[Array]) -> tuple[PyTree[Array], PyTree[bool]]:
+    return results, jax.tree.map(lambda _: True, results)
 
 
 def _run_lanes(
@@ -77,10 +106,11 @@ def _run_lanes(
     controller: diffrax.PIDController,
     y0: Array,
     args: PyTree[Array],
+    record: Record | None,
     count: Array,
     width: int,
     max_steps: int,
-) -> tuple[Array, Array, Array]:
+) -> tuple[Ends, Record | None]:
     order: Any = solver.error_order(term)
 
     def args_of(row: Array) -> PyTree[Array]:
@@ -118,21 +148,27 @@ def _run_lanes(
         return lane, status, (status != Status.OUT_OF_STEPS) | (lane.steps >= max_steps)
 
     def advance(carry: tuple) -> tuple:
-        lanes, next_row, results = carry
-        lanes, status, done = jax.vmap(attempt)(lanes)
+        before, next_row, results, record = carry
+        lanes, status, done = jax.vmap(attempt)(before)
+
+        def rows_where(mask: Array) -> Array:
+            return jnp.where(mask & (lanes.row < count), lanes.row, jnp.iinfo(jnp.int32).max)
+
+        if record is not None:
+            record = record.noted(rows_where(lanes.t0 > before.t0), before.y, lanes.t0)
         done &= lanes.row < count
-        target = jnp.where(done, lanes.row, jnp.iinfo(jnp.int32).max)
+        target = rows_where(done)
         results = jax.tree.map(
             lambda whole, part: whole.at[target].set(part, mode="drop"),
             results,
-            (lanes.y, status, lanes.steps),
+            Ends(lanes.y, status, lanes.steps),
         )
         taken = jnp.cumsum(done, dtype=jnp.int32)
         fresh = jax.vmap(start)(next_row + taken - 1)
         lanes = jax.tree.map(lambda a, b: jax.vmap(jnp.where)(done, a, b), fresh, lanes)
-        return lanes, next_row + taken[-1], results
+        return lanes, next_row + taken[-1], results, record
 
     zeros = jnp.zeros(y0.shape[0], jnp.int32)
     lanes = jax.vmap(start)(jnp.arange(width, dtype=jnp.int32))
-    carry = lanes, jnp.int32(width), (y0, zeros, zeros)
-    return jax.lax.while_loop(lambda carry: jnp.any(carry[0].row < count), advance, carry)[2]
+    carry = lanes, jnp.int32(width), Ends(y0, zeros, zeros), record
+    return jax.lax.while_loop(lambda carry: jnp.any(carry[0].row < count), advance, carry)[2:]

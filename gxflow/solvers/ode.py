@@ -1,8 +1,10 @@
 """Solving an ODE for each row, with failure as data."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import diffrax
 import equinox as eqx
@@ -11,10 +13,12 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from .._core.batching import Rows
+from .._core import precision
+from .._core.batching import in_blocks
 from .._core.checks import check_count
 from ..storage import register
-from .lanes import FIRST_STEP, Status, solve_in_lanes
+from .adjoint import with_discrete_adjoint
+from .lanes import FIRST_STEP, Ends, Problem, Status, solve_in_lanes
 
 #: `(t, x, args) -> (velocity, rates)` for one row. The vector `rates` is integrated beside x.
 Dynamics = Callable[[Array, Array, Any], tuple[Array, Array]]
@@ -81,12 +85,13 @@ class Integrator(eqx.Module):
         t1: ArrayLike,
         integrals: int,
         valid: Bool[Array, " n"],
-        rows: Rows,
+        count: Int[Array, ""] | None,
+        width: int,
         ts: Float[Array, " times"] | None = None,
     ) -> Solution:
-        """Carry each valid row of `x` from `t0` to `t1`.
+        """Carry each valid row from `t0` to `t1`, `width` at a time.
 
-        With `ts`, report each of those times along a second axis.
+        Rows from `count` on are padding. With `ts`, report each of those times along a second axis.
         """
         shape, size = x.shape[1:], math.prod(x.shape[1:])
         y0 = jnp.pad(x.reshape(x.shape[0], size), ((0, 0), (0, integrals)))
@@ -101,7 +106,7 @@ class Integrator(eqx.Module):
 
             valid &= jnp.isfinite(y0).all(-1)
             y0 = jnp.where(valid[:, None], y0, 0)
-            y, status, steps = self._solve(vector_field, y0, (valid, args), size, rows, at)
+            y, status, steps = self._solve(vector_field, y0, (valid, args), size, count, width, at)
             finite = jnp.isfinite(y).all(tuple(range(1, y.ndim)))
             status = jnp.where(finite | (status != Status.OK), status, jnp.int32(Status.DIVERGED))
             status = jnp.where(valid, status, jnp.int32(Status.INVALID_INPUT))
@@ -123,18 +128,35 @@ class Integrator(eqx.Module):
         return Solution(y[..., :size].reshape(*y.shape[:-1], *shape), y[..., size:], status, steps)
 
     def _solve(
-        self, vector_field: Callable, y0: Array, args: Any, size: int, rows: Rows, at: Array | None
-    ) -> tuple[Array, Array, Array]:
+        self,
+        vector_field: Callable,
+        y0: Array,
+        args: tuple,
+        size: int,
+        count: Array | None,
+        width: int,
+        at: Array | None,
+    ) -> Ends:
         one_row = jax.tree.map(lambda a: jnp.zeros(a.shape[1:], a.dtype), (y0, args))
-        # A step controller mistakes the rounding of TF32 products for truncation error.
-        precision = "highest" if self.steps is None else jax.default_matmul_precision.value
-        with jax.default_matmul_precision(precision):
-            # Traces the field once, and hands its weights to diffrax's adjoints as arguments.
-            traced = eqx.filter_closure_convert(vector_field, jnp.zeros((), y0.dtype), *one_row)
-        term = diffrax.ODETerm(_Timed(traced, self.steps or 1))
-        if self.uses_lanes:
-            return _solve_quickly((term, y0, args, rows), integrator=self, size=size)
-        return self.with_diffrax(term, y0, args, rows, size, at)
+        # Traces the field once, and hands its weights to the adjoints as arguments.
+        traced: Any = eqx.filter_closure_convert(vector_field, jnp.zeros((), y0.dtype), *one_row)
+        problem = Problem(diffrax.ODETerm(_Timed(traced, self.steps or 1)), y0, args)
+        floor = precision.smallest_tolerance(traced.jaxpr)
+        self = dataclasses.replace(self, rtol=max(self.rtol, floor), atol=max(self.atol, floor))
+        if not self.uses_lanes:
+            return self.with_diffrax(problem, size, width, count, at)
+        count = jnp.asarray(y0.shape[0], "int32") if count is None else count
+        solver: Any = self.solver
+        limits = {"width": width, "max_steps": self.max_steps}
+        solve = functools.partial(
+            solve_in_lanes, solver=solver, controller=self.controller(size, y0.dtype), **limits
+        )
+        if self.adjoint == diffrax.RecursiveCheckpointAdjoint():
+            return with_discrete_adjoint(
+                problem, count, solve=solve, tableau=solver.tableau, **limits
+            )
+        again = functools.partial(self.with_diffrax, size=size, width=width)
+        return _with_diffraxs_adjoint((problem, count), solve=solve, again=again)
 
     def controller(self, size: int, dtype: Any) -> diffrax.PIDController:
         def norm(error: PyTree[Array]) -> Array:
@@ -152,13 +174,18 @@ class Integrator(eqx.Module):
         )
 
     def with_diffrax(
-        self, term: Any, y0: Array, args: Any, rows: Rows, size: int, at: Array | None = None
-    ) -> tuple[Array, Array, Array]:
+        self,
+        problem: Problem,
+        size: int,
+        width: int,
+        count: Array | None = None,
+        at: Array | None = None,
+    ) -> Ends:
         adaptive = self.steps is None
 
-        def solve_row(y0: Array, args: Any) -> tuple[Array, Array, Array]:
+        def solve_row(y0: Array, args: PyTree) -> Ends:
             solution = diffrax.diffeqsolve(
-                term,
+                problem.term,
                 self.solver,
                 t0=0.0,
                 t1=float(self.steps or 1),  # whole-number times make the step count exact
@@ -183,9 +210,9 @@ class Integrator(eqx.Module):
             )
             ends: Any = solution.ys
             y = ends[0] if at is None else jax.vmap(solution.evaluate)(at * (self.steps or 1))
-            return y, status, jnp.int32(solution.stats["num_steps"])
+            return Ends(y, status, jnp.int32(solution.stats["num_steps"]))
 
-        return rows.map(solve_row, y0, args)
+        return in_blocks(solve_row, width, problem.y0, problem.args, count=count)
 
 
 class _Timed(eqx.Module):
@@ -200,31 +227,22 @@ class _Timed(eqx.Module):
 
 
 @eqx.filter_custom_jvp
-def _solve_quickly(problem: tuple, *, integrator: Integrator, size: int) -> tuple:
-    term, y0, args, rows = problem
-    return solve_in_lanes(
-        term,
-        integrator.solver,  # pyright: ignore[reportArgumentType]
-        integrator.controller(size, y0.dtype),
-        y0,
-        args,
-        count=rows.count,
-        width=rows.width,
-        max_steps=integrator.max_steps,
-    )
+def _with_diffraxs_adjoint(
+    inputs: tuple[Problem, Array], *, solve: Callable, again: Callable
+) -> Ends:
+    return solve(*inputs[0], count=inputs[1])[0]
 
 
-@_solve_quickly.def_jvp
-def _differentiate(primals: tuple, tangents: tuple, *, integrator: Integrator, size: int) -> tuple:
+@_with_diffraxs_adjoint.def_jvp
+def _differentiate(primals: tuple, tangents: tuple, *, solve: Callable, again: Callable) -> tuple:
     """Derivatives come from `diffeqsolve` and the chosen adjoint, which take the same steps."""
-    found = _solve_quickly(*primals, integrator=integrator, size=size)
+    found = _with_diffraxs_adjoint(*primals, solve=solve, again=again)
     # A failed row's NaN stages would reach the weights' gradient, so it stands still instead.
-    good = found[1] == Status.OK
+    good = found.status == Status.OK
 
-    def solve(problem: tuple) -> tuple:
-        term, y0, (valid, args), rows = problem
-        y0 = jnp.where(good[:, None], y0, 0)
-        y, status, _ = integrator.with_diffrax(term, y0, (valid & good, args), rows, size)
-        return y, jnp.where(good, status, found[1]), found[2]
+    def solve_good_rows(inputs: tuple[Problem, Array]) -> Ends:
+        term, y0, (valid, args) = inputs[0]
+        ends = again(Problem(term, jnp.where(good[:, None], y0, 0), (valid & good, args)))
+        return Ends(ends.y, jnp.where(good, ends.status, found.status), found.steps)
 
-    return eqx.filter_jvp(solve, primals, tangents)
+    return eqx.filter_jvp(solve_good_rows, primals, tangents)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,90 +13,117 @@ from .transforms import Asinh, Bounded, Chain, ConstantColumns, Standardize, Tra
 Bounds = tuple[Any, Any]
 
 _SAMPLE_NUMBERS = 2**21
-_SLIVER = 0.02
 _TAIL_POINTS, _BODY_POINTS = 16, 256
 _NEARLY_LINEAR = 20.0  # in spreads: only values far outside the data are compressed
 
 
-def sample_rows(x: np.ndarray) -> np.ndarray:
+class Observations(NamedTuple):
+    """The training data that a space fits its transform to.
+
+    Attributes:
+        x: Every row.
+        drawn: For weighted data, the indices of rows drawn in proportion to the weights.
+        source: Rows of a given source, which must share the transform.
+        shared_scale: Whether distances matter, so that all columns must share one scale.
+        names: The columns' names, for messages.
+        entry: The data's name in a dict, for messages.
+    """
+
+    x: np.ndarray
+    drawn: np.ndarray | None = None
+    source: np.ndarray | None = None
+    shared_scale: bool = False
+    names: Sequence[Any] | None = None
+    entry: str | None = None
+
+    def typical(self) -> np.ndarray:
+        """Enough rows to fit to, which count equally."""
+        return sample_rows(self.x, self.drawn)
+
+    def pooled(self) -> "Observations":
+        """With each sample's first axis merged into the rows."""
+
+        def merge(x: np.ndarray) -> np.ndarray:
+            return x.reshape(-1, *x.shape[2:])
+
+        length, drawn, x = self.x.shape[1], self.drawn, merge(self.x)
+        if drawn is not None:
+            drawn = (drawn[:, None] * length + np.arange(length)).ravel()
+        source = None if self.source is None else merge(self.source)
+        return self._replace(x=x, drawn=drawn, source=source)
+
+    def column(self, mask: np.ndarray) -> tuple[tuple[int, ...], str]:
+        """The index and the name of the first marked column."""
+        index = tuple(int(i) for i in np.unravel_index(np.argmax(mask), np.shape(mask)))
+        name = repr(self.names[index[0]]) if self.names else ", ".join(map(str, index or (0,)))
+        return index, name if self.entry is None else f"{name} of {self.entry!r}"
+
+
+def sample_rows(x: np.ndarray, drawn: np.ndarray | None = None) -> np.ndarray:
     """Enough random rows to fit a transform to."""
     most = max(_SAMPLE_NUMBERS // max(math.prod(x.shape[1:]), 1), 2048)
-    if len(x) <= most:
-        return x.astype(float)
-    return x[np.sort(np.random.default_rng(0).integers(len(x), size=most))].astype(float)
+    count = len(x if drawn is None else drawn)
+    chosen: Any = slice(None)
+    if count > most:
+        chosen = np.sort(np.random.default_rng(0).integers(count, size=most))
+    return x[chosen if drawn is None else drawn[chosen]]
 
 
 def fit_shared_scale(*sets: np.ndarray) -> Standardize:
     """One shift and one scalar scale for all sets, which keeps distances in proportion."""
-    rows = [sample_rows(x) for x in sets]
+    rows = [sample_rows(x).astype(float) for x in sets]
     shift = np.mean([x.mean(0) for x in rows], 0)
     spread = math.sqrt(np.mean([np.mean((x - shift) ** 2) for x in rows]))
     return Standardize(shift, spread or 1.0)
 
 
-def fit_image_scale(images: np.ndarray) -> Standardize:
-    """A shift and a scale for each channel, or for each entry if the entries have their own units.
-
-    Pixels share one range. A row or column that fills only a sliver of it is something else.
-    """
-    rows = sample_rows(images)
-    whole = np.ptp(rows, (0, 1, 2))
-    spans = (np.ptp(rows, (0, axis)) for axis in (1, 2))
-    own_units = any(np.any((span > 0) & (span < _SLIVER * whole)) for span in spans)
-    # A picture's dark border is also a sliver, but it rests on the background's one value.
-    has_background = np.mean(rows == rows.min((0, 1, 2))) > 0.25
-    axes = 0 if own_units and not has_background and images.dtype != np.uint8 else (0, 1, 2)
-    spread = rows.std(axes)
-    return Standardize(rows.mean(axes), np.where(spread > 0, spread, 1))
-
-
-def fit_columns(
-    x: np.ndarray,
-    *,
-    bounds: Bounds | None = None,
-    shared_scale: bool = False,
-    names: Sequence[str] | None = None,
-) -> Transform:
+def fit_columns(data: Observations, bounds: Bounds | None = None) -> Transform:
     """Take each column to the real line, tame its tails, and standardise it. NaN is ignored."""
+    x, rows = data.x, data.typical().astype(float)
     lowest, highest = np.nanmin(x, 0).astype(float), np.nanmax(x, 0).astype(float)
     constant = lowest.astype(float_dtype()) == highest.astype(float_dtype())
-    rows = sample_rows(x)
-    _check_resolution(rows, lowest, highest, names)
-    if len(rows) < len(x):
-        rows = np.concatenate([rows, [lowest, highest]])  # one outlier is enough to matter
+    # One outlier is enough to matter, and a column may be rarely filled or rarely vary.
+    is_flat = ~(np.fmax.reduce(rows) > np.fmin.reduce(rows))
+    if (
+        (data.drawn is None and len(rows) < len(x))
+        or np.any(is_flat & ~constant)
+        or np.isnan(rows).all(0).any()
+    ):
+        rows = np.concatenate([rows, [lowest, highest]])
+    _check_resolution(rows, lowest, highest, data)
     parts: list[Transform] = []
     if bounds is not None:
-        parts.append(_fit_bounds(rows, bounds, lowest, highest, names))
-        rows = np.where(np.isnan(rows), np.nan, jax.jit(Bounded.forward)(parts[0], rows)).astype(
-            float
-        )
-    if shared_scale:
+        parts.append(_fit_bounds(rows, bounds, lowest, highest, data))
+        unbounded = np.asarray(jax.jit(Bounded.forward)(parts[0], rows), float)
+        rows = np.where(np.isnan(rows), np.nan, unbounded)
+    if data.shared_scale:
         parts.append(fit_shared_scale(np.where(np.isnan(rows), np.nanmean(rows, 0), rows)))
     else:
         fits = [_fit_asinh(column) for column in rows.reshape(len(rows), -1).T]
         center, width = np.array(fits, float_dtype()).T.reshape(2, *x.shape[1:])
         rows = np.arcsinh((rows - center) / width)
         spread = np.nanstd(rows, 0)
-        parts += [
-            Asinh(center, width),
-            Standardize(np.nanmean(rows, 0), np.where(spread > 0, spread, 1)),
-        ]
+        spread = _pooled_spreads(np.where(spread > 0, spread, 1) * width, len(rows)) / width
+        parts += [Asinh(center, width), Standardize(np.nanmean(rows, 0), spread)]
     return ConstantColumns(Chain(parts), constant, lowest) if constant.any() else Chain(parts)
 
 
-def fit_conditions(cond: np.ndarray) -> Transform:
+def _pooled_spreads(spreads: np.ndarray, rows: int) -> np.ndarray:
+    """James-Stein shrinkage of the log spreads, which matters only for a few rows of like columns."""
+    logs = np.log(spreads)
+    deviations = logs - logs.mean()
+    noise = max(logs.size - 1.5, 0) / (2 * (rows - 1)) if logs.size > 2 else 0
+    return np.exp(logs - min(noise / (np.sum(deviations**2) + 1e-12), 1) * deviations)
+
+
+def fit_conditions(data: Observations) -> Transform:
     """Like `fit_columns`, but a column that never varied in training may take any value later."""
-    transform = fit_columns(cond)
+    transform = fit_columns(data)
     return transform.inner if isinstance(transform, ConstantColumns) else transform
 
 
-def _column(mask: np.ndarray, names: Sequence[str] | None) -> tuple[tuple[int, ...], str]:
-    index = tuple(int(i) for i in np.unravel_index(np.argmax(mask), np.shape(mask)))
-    return index, repr(names[index[0]]) if names else ", ".join(map(str, index or (0,)))
-
-
 def _check_resolution(
-    rows: np.ndarray, lowest: np.ndarray, highest: np.ndarray, names: Sequence[str] | None
+    rows: np.ndarray, lowest: np.ndarray, highest: np.ndarray, data: Observations
 ) -> None:
     info = np.finfo(float_dtype())
     size = np.maximum(np.abs(lowest), np.abs(highest))
@@ -104,7 +131,7 @@ def _check_resolution(
     lost = (highest > lowest) & (spread < 4 * np.maximum(info.eps * size, info.tiny * 1e4))
     lost |= size > info.max / 1e4
     if lost.any():
-        index, name = _column(lost, names)
+        index, name = data.column(lost)
         raise ValueError(
             f"Column {name} varies by {spread[index]:.3g} around {size[index]:.3g}, which "
             f"{info.dtype} cannot resolve. Subtract its mean and rescale it, or enable float64 "
@@ -113,7 +140,7 @@ def _check_resolution(
 
 
 def _fit_bounds(
-    rows: np.ndarray, bounds: Bounds, lowest: np.ndarray, highest: np.ndarray, names: Any
+    rows: np.ndarray, bounds: Bounds, lowest: np.ndarray, highest: np.ndarray, data: Observations
 ) -> Bounded:
     try:
         low, high = (
@@ -131,7 +158,7 @@ def _fit_bounds(
     )
     wrong = ~(low < high) | (lowest < low) | (highest > high)
     if wrong.any():
-        index, name = _column(wrong, names)
+        index, name = data.column(wrong)
         raise ValueError(
             f"Column {name} runs from {lowest[index]:g} to {highest[index]:g}, but its bounds are "
             f"{low[index]:g} and {high[index]:g}. Give a low below the high that hold all the data."

@@ -1,13 +1,15 @@
 """Maps between the user's units and a field's. Each acts on every number separately."""
 
 import abc
+import math
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from .._core.checks import device_floats
+from .._core.checks import Shape, device_floats
 from .._core.frozen import Frozen
 from ..storage import register
 
@@ -29,6 +31,10 @@ class Transform(Frozen):
     @abc.abstractmethod
     def log_slope(self, z: Array) -> Array:
         """`log dx/dz` at each number of `z`."""
+
+    def varies(self, shape: Shape) -> Bool[np.ndarray, "..."]:
+        """Which numbers of a sample are not constant."""
+        return np.ones(shape, bool)
 
 
 @register
@@ -198,6 +204,47 @@ class Pixels(Transform):
         return jnp.zeros_like(z)
 
 
+@register
+class Levels(Transform):
+    """Leaves data as it is, and clips samples to a range, or rounds them to its nearer end."""
+
+    low: float = eqx.field(static=True, converter=float)
+    high: float = eqx.field(static=True, converter=float)
+    is_binary: bool = eqx.field(static=True, default=False)
+
+    def forward(self, x: Array, key: PRNGKeyArray | None = None) -> Array:
+        return x
+
+    def inverse(self, z: Array) -> Array:
+        z = jnp.clip(z, self.low, self.high)
+        if not self.is_binary:
+            return z
+        return self.low + (self.high - self.low) * jnp.round(
+            (z - self.low) / (self.high - self.low)
+        )
+
+    def log_slope(self, z: Array) -> Array:
+        return jnp.zeros_like(z)
+
+
+@register
+class Angle(Transform):
+    """Angles of any `period` as radians. They come back within one period from `start`."""
+
+    period: float = eqx.field(static=True)
+    start: float = eqx.field(static=True)
+
+    def forward(self, x: Array, key: PRNGKeyArray | None = None) -> Array:
+        return x * (math.tau / self.period)
+
+    def inverse(self, z: Array) -> Array:
+        turned = (z * (self.period / math.tau) - self.start) % self.period
+        return self.start + jnp.where(turned == self.period, 0, turned)
+
+    def log_slope(self, z: Array) -> Array:
+        return jnp.full_like(z, math.log(self.period / math.tau))
+
+
 def _spread(x: Array, width: ArrayLike, key: PRNGKeyArray | None) -> Array:
     # Short of the cell's edges, so that rounding cannot carry a value past a bound on one.
     offset = 0.0 if key is None else jax.random.uniform(key, jnp.shape(x), float, -0.4999, 0.4999)
@@ -225,3 +272,6 @@ class ConstantColumns(Transform):
 
     def log_slope(self, z: Array) -> Array:
         return self.inner.log_slope(z)
+
+    def varies(self, shape: Shape) -> Bool[np.ndarray, "..."]:
+        return np.broadcast_to(~np.asarray(self.constant), shape)

@@ -31,7 +31,7 @@ def upgrade(version: int, header: Header, arrays: Arrays) -> tuple[Header, Array
 
 
 def _from_version_1(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
-    header = _map_modules(header, _without_solver_defaults)
+    header = _map_modules(_map_modules(header, _without_solver_defaults), _with_space)
     if header["kind"] != "checkpoint":
         return header, arrays
     identity = header["identity"]
@@ -40,6 +40,7 @@ def _from_version_1(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
         identity["data"]["contents"] = {"checksum": identity["data"]["contents"]}
     if "plan" not in identity["settings"]:
         return header, arrays
+    identity["model"]["fields"].pop("divergence", None)  # its default has changed for images
     # The run is one of `train`'s, and must go on with the choices that it began with.
     identity["settings"]["plan"] |= {"version": 1, "steps": identity["settings"].pop("steps")}
     state = [name for name in arrays if name.startswith("optimizer/")]
@@ -57,6 +58,18 @@ def _without_solver_defaults(name: str, fields: Fields) -> Fields:
     if name.startswith("diffrax.") or name == "gxflow.CashKarp":
         return {key: value for key, value in fields.items() if value is not None}
     return fields
+
+
+def _with_space(name: str, fields: Fields) -> Fields:
+    """Version 1 had flat spaces alone, and took samples of these shapes for images."""
+    if name not in ("gxflow.ContinuousNormalizingFlow", "gxflow.FlowMap"):
+        return fields
+    shape = fields["shape"]["tuple"]
+    is_grey = len(shape) == 2 and min(shape) >= max(8, max(shape) / 3)
+    is_colour = len(shape) == 3 and shape[2] <= 4 and min(shape[:2]) >= 8
+    real = {"class": "gxflow.Real", "fields": {"low": None, "high": None}}
+    image = {"class": "gxflow.Image", "fields": {"element": real}}
+    return fields | {"space": image if is_grey or is_colour else real}
 
 
 def _map_modules(node: Any, change: Callable[[str, Fields], Fields]) -> Any:

@@ -71,7 +71,10 @@ def lookup(name: str, origin: list[str] | None = None) -> Any:
     """The item that was saved as `name`, or None."""
     if name not in _registered and name.startswith("gxflow."):
         # Public names are lazy, and a class registers itself when its module loads.
-        getattr(importlib.import_module("gxflow"), name.removeprefix("gxflow."), None)
+        package = importlib.import_module("gxflow")
+        for public in name.removeprefix("gxflow."), "FlowMap", "DeepSet":
+            if name not in _registered:
+                getattr(package, public, None)
     if name not in _registered:
         return _library().get(name)
     module, digest = origin or ("", "")

@@ -27,23 +27,27 @@ class Frequencies(eqx.Module):
     """
 
     rows: Codes  # distinct and sorted; a cell's columns come first
-    counts: Int[np.ndarray, " n"]
-    marginals: tuple[Int[np.ndarray, " size"], ...]
+    counts: Float[np.ndarray, " n"]
+    marginals: tuple[Float[np.ndarray, " size"], ...]
     strength: float
 
     @staticmethod
-    def fit(cells: Codes, codes: Codes, sizes: list[int]) -> "Frequencies":
+    def fit(cells: Codes, codes: Codes, sizes: list[int], weights: np.ndarray) -> "Frequencies":
+        """From rows that each count for their weight."""
         both = np.hstack([cells, codes]).astype(np.int32)
-        _, first, counts = np.unique(_keys(both), return_index=True, return_counts=True)
-        marginals = tuple(np.bincount(c, minlength=n) for c, n in zip(codes.T, sizes, strict=True))
+        _, first, group = np.unique(_keys(both), return_index=True, return_inverse=True)
+        counts = np.bincount(group, weights)
+        marginals = tuple(np.bincount(c, weights, n) for c, n in zip(codes.T, sizes, strict=True))
         raw = Frequencies(both[first], counts, marginals, 1.0)
         start, stop = raw._span(cells[first])
-        log_independent = raw._log_independent(codes[first])
+        log_independent, own = (
+            raw._log_independent(codes[first]),
+            np.bincount(group, weights**2) / counts,
+        )
 
         def held_out(strength: float) -> float:
-            return float(
-                counts @ _smoothed(counts - 1, stop - start - 1, log_independent, strength)
-            )
+            others = (counts - own).clip(0), (stop - start - own).clip(0)
+            return float(counts @ _smoothed(*others, log_independent, strength))
 
         return Frequencies(
             raw.rows, counts, marginals, max(map(float, np.logspace(-1, 9, 41)), key=held_out)
@@ -73,7 +77,7 @@ class Frequencies(eqx.Module):
     def _log_independent(self, codes: Codes) -> Float[np.ndarray, " n"]:
         total = np.zeros(len(codes))
         for column, counts in zip(codes.T, self.marginals, strict=True):
-            total += np.log(np.maximum(counts, UNSEEN_COUNT) / counts.sum())[column]
+            total += np.log(np.where(counts > 0, counts, UNSEEN_COUNT) / counts.sum())[column]
         return total
 
 
@@ -94,14 +98,14 @@ class Regions(eqx.Module):
     children: Int[np.ndarray, "nodes 2"]
 
     @staticmethod
-    def fit(numbers: Float[np.ndarray, "n given"], codes: Codes) -> "Regions":
+    def fit(numbers: Float[np.ndarray, "n given"], codes: Codes, weights: np.ndarray) -> "Regions":
         from sklearn.tree import DecisionTreeClassifier
 
         smallest = max(20, int(len(codes) ** 0.5))
         classifier = DecisionTreeClassifier(
             min_samples_leaf=smallest, max_leaf_nodes=256, random_state=0
         )
-        tree = classifier.fit(numbers, codes).tree_
+        tree = classifier.fit(numbers, codes, weights).tree_
         children = np.stack([tree.children_left, tree.children_right], 1)  # pyright: ignore
         return Regions(np.array(tree.feature), np.array(tree.threshold), children)  # pyright: ignore
 

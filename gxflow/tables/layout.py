@@ -10,6 +10,7 @@ import pandas as pd
 from jaxtyping import Array, Bool, Float, Int
 
 from .._core.checks import float_dtype
+from ..spaces.ranges import SeenRange
 from ..spaces.transforms import Transform
 from ..storage import register
 from .columns import Column, NumberColumn, TextColumn
@@ -82,15 +83,16 @@ class RowEncoder(eqx.Module):
     scaling: Transform | None
     sizes: tuple[int, ...] = eqx.field(static=True)
     start: int = eqx.field(static=True)
+    seen: SeenRange | None = None
 
-    def __init__(self, layout: Layout, scaling: Transform | None) -> None:
+    def __init__(self, layout: Layout, scaling: Transform | None, seen: SeenRange | None) -> None:
         self.sizes = (*layout.sizes(given=True), *layout.sizes(given=False))
         # Starting at zero, a rare category says nothing until the data gives it a meaning.
         self.embeddings = tuple(
             None if size <= _ONE_HOT_LIMIT else jnp.zeros((size, _EMBEDDING_SIZE))
             for size in self.sizes
         )
-        self.scaling = scaling
+        self.scaling, self.seen = scaling, seen
         self.start = len(layout.pick(NumberColumn, given=False))
 
     def __call__(self, cond: Float[Array, " c"]) -> Array | None:
@@ -102,7 +104,7 @@ class RowEncoder(eqx.Module):
         parts = [(codes[pairs[:, 0]] == pairs[:, 1]).astype(cond.dtype)] if len(pairs) else []
         parts += [table[codes[i]] for i, table in enumerate(self.embeddings) if table is not None]
         if self.scaling is not None:
-            parts.append(self.scaling.forward(cond[stop:]))
+            parts.append(self.scaling.forward(self.seen(cond[stop:]) if self.seen else cond[stop:]))
         return jnp.concatenate(parts) if parts else None
 
 

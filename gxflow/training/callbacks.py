@@ -27,11 +27,13 @@ class Validation:
         score: `score(model) -> scalar`; lower is better. Jit it, and fix any noise in it.
         every: The steps between scores.
         patience: Stop after this many scores in a row without a new best.
+        ties_to_latest: Whether a score equal to the best is a new best.
     """
 
     score: Callable[[Any], Any]
     every: int
     patience: int | None = None
+    ties_to_latest: bool = False
 
     def __post_init__(self) -> None:
         check_count(self.every, "every")

@@ -37,12 +37,12 @@ class History:
     def validated_at(self, step: int) -> bool:
         return step in self.arrays.get("validation_step", ())
 
-    def best_validation(self) -> tuple[int, int] | None:
+    def best_validation(self, ties_to_latest: bool) -> tuple[int, int] | None:
         """The step with the lowest finite score, and how many validations have come since."""
         scores = self.arrays.get("validation", np.zeros(0))
         if not np.isfinite(scores).any():
             return None
-        best = int(np.where(np.isfinite(scores), scores, np.inf).argmin())
+        best = int(np.flatnonzero(scores == scores[np.isfinite(scores)].min())[-ties_to_latest])
         return int(self.arrays["validation_step"][best]), len(scores) - 1 - best
 
 

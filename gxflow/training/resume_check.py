@@ -53,9 +53,10 @@ def _projections(array: np.ndarray) -> list[list[float]]:
     columns = np.nan_to_num(columns, posinf=0, neginf=0)
     # NumPy promises that the legacy generator's numbers never change.
     directions = np.random.RandomState(0).normal(size=(2, len(columns))) / len(columns) ** 0.5
-    tolerances = _ROUNDING * columns.std(0) + 1e-6 * np.abs(columns).max(0)
-    pairs = np.stack(np.broadcast_arrays(directions @ columns, tolerances), -1)
-    return pairs.reshape(-1, 2).tolist()
+    mean, spread, size = columns.mean(0), columns.std(0), np.abs(columns).max(0)
+    values = np.vstack([mean, directions @ (columns - mean)])
+    tolerances = _ROUNDING * spread + np.outer([1e-5, 5e-7, 5e-7], size)
+    return np.stack([values, tolerances], -1).reshape(-1, 2).tolist()
 
 
 def _same_arrays(saved: Description, now: Description) -> bool:

@@ -82,13 +82,14 @@ class Run:
             score = float(self.devices.gather(float(self.validation.score(model)))[0, 0])
             self.history.record_validation(self.step, score)
             self.metrics = self.metrics | {"validation": score}
-            if self.history.best_validation() == (self.step, 0):
+            if self.history.best_validation(self.validation.ties_to_latest) == (self.step, 0):
                 self.best = model
 
     def is_out_of_patience(self) -> bool:
-        best = self.history.best_validation()
-        patience = self.validation and self.validation.patience
-        return bool(best and patience and best[1] >= patience)
+        if self.validation is None or self.validation.patience is None:
+            return False
+        best = self.history.best_validation(self.validation.ties_to_latest)
+        return best is not None and best[1] >= self.validation.patience
 
     def snapshot(self, *, copy: bool = True) -> Result:
         history = dict(self.history.arrays)

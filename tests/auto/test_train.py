@@ -145,8 +145,17 @@ def test_a_run_keeps_its_defaults_on_other_hardware(tmp_path, monkeypatch):
     first = train(x, steps=20, checkpoint_dir=tmp_path)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert eqx.tree_equal(train(x, steps=20, checkpoint_dir=tmp_path), first)
-    with pytest.raises(gx.CheckpointMismatchError, match="steps was 20 and is now 30"):
-        train(x, steps=30, checkpoint_dir=tmp_path)
+    with pytest.raises(gx.CheckpointMismatchError, match="Pass at least steps="):
+        train(x, steps=1, checkpoint_dir=tmp_path)
+
+
+def test_a_finished_run_can_be_extended(tmp_path, key):
+    x, seen = gx.datasets.moons(key, 5000, 0.1), []
+    short = train(x, steps=50, checkpoint_dir=tmp_path)
+    watch = gx.Callback(lambda result: seen.append(result.step), 50)
+    longer = train(x, steps=200, checkpoint_dir=tmp_path, callbacks=[watch])
+    assert seen == [100, 150, 200]
+    assert longer.log_prob(x).mean() > short.log_prob(x).mean() + 0.05
 
 
 def test_a_plain_function_is_a_method_and_a_memory_map_is_data(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 from scipy import integrate, stats
 
 import gxflow as gx
+from gxflow.spaces.transforms import Asinh
 
 Flow = gx.ContinuousNormalizingFlow
 
@@ -206,16 +207,64 @@ def test_guidance_mixes_with_the_dropped_label(key, compilations):
         Flow(linear, 1, classes=2).sample(key, cond=0, guidance=2.0)
 
 
-def test_only_adaptive_solves_ask_for_the_highest_precision(key):
-    net = gx.TimeDependentResNet(2, compute_dtype=jnp.bfloat16, key=key)
-    adaptive, fixed = (
-        str(jax.make_jaxpr(lambda x, n=n: Flow(net, 2, steps=n).log_prob(x))(np.ones((3, 2))))
-        for n in (None, 2)
+@pytest.mark.parametrize("steps", [None, 2])
+def test_densities_and_tight_solves_have_full_precision(key, steps):
+    flow = Flow(gx.TimeDependentResNet(2, compute_dtype=jnp.bfloat16, key=key), 2, steps=steps)
+    density, samples = (
+        str(jax.make_jaxpr(method)(np.ones((3, 2)))) for method in (flow.log_prob, flow.from_source)
     )
-    assert adaptive.count("dot_general") == adaptive.count("precision=(Precision.HIGHEST")
-    assert "bf16" not in adaptive
-    assert "bf16" in fixed
-    assert "callback" not in adaptive + fixed
+    assert density.count("dot_general") == density.count("precision=(Precision.HIGHEST")
+    assert "bf16" not in density
+    assert ("bf16" in samples) == (steps is not None)
+    assert "callback" not in density + samples
+
+
+def test_a_bfloat16_field_takes_about_as_many_steps():
+    def coarse(t, x, cond):
+        return swirl(t.astype(jnp.bfloat16), x.astype(jnp.bfloat16), cond)
+
+    x = np.random.default_rng(0).normal(size=(100, 2))
+    rough, fine = (Flow(field, 2).solve(x, density=True) for field in (coarse, swirl))
+    assert rough.steps.mean() < 1.3 * fine.steps.mean()
+    assert np.abs(rough.x - fine.x).mean() < 0.01
+
+
+def test_a_gradient_solves_forward_once():
+    calls = []
+
+    def field(t, x, cond):
+        jax.debug.callback(calls.append, t)
+        return swirl(t, x, cond)
+
+    flow, x = Flow(field, 2), jnp.ones(2)
+    flow.from_source(x)
+    jax.effects_barrier()
+    plain = len(calls)
+    jax.vjp(flow.from_source, x)
+    jax.effects_barrier()
+    assert len(calls) == 2 * plain
+
+
+def test_the_gradient_of_a_long_solve_of_many_rows():
+    def total(a, x):
+        flow = Flow(
+            lambda t, x, cond: a * x * (1 + 20 * jnp.cos(60 * np.pi * t)), 1, rtol=1e-6, atol=1e-6
+        )
+        solution = flow.solve(x)
+        return solution.x.sum(), solution.steps
+
+    x = jnp.linspace(0.1, 2, 500)[:, None]
+    (by_a, by_x), steps = jax.grad(total, (0, 1), has_aux=True)(0.5, x)
+    assert steps.min() > 70  # more than are kept whole
+    np.testing.assert_allclose(by_x, np.exp(0.5), rtol=1e-3)
+    assert by_a == pytest.approx(np.exp(0.5) * x.sum(), rel=1e-3)
+
+
+def test_an_overflow_is_a_failed_row():
+    flow = Flow(linear, 1, cond_shape=(), transform=Asinh(0.0, 1.0))
+    with pytest.warns(RuntimeWarning, match="1 of 2 rows"):
+        x = flow.from_source(np.ones((2, 1)), cond=[0.0, 6.0])
+    np.testing.assert_allclose(x[:, 0], [np.sinh(1), np.nan], rtol=1e-4)
 
 
 @pytest.mark.parametrize("noise", [0.0, 1.0, 5.0])

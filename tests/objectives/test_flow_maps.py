@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gxflow as gx
-from gxflow.objectives.draws import Ends
+from gxflow.objectives.ends import Ends
 from gxflow.objectives.mean_flow import mean_flow_errors
 
 LINEAR, COSINE = gx.ConditionalOptimalTransport(), gx.CosinePath()

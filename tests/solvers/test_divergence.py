@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gxflow as gx
-from gxflow.models import fields
+from gxflow.models.fields import FunctionField
 from gxflow.models.mixture import MixtureField
 
 RNG = np.random.default_rng(0)
@@ -20,9 +20,9 @@ def random_net(*arguments, kind=gx.TimeDependentResNet, **options):
 def assert_exact(field, shape, cond=None):
     @jax.jit
     def both(t, x):
-        code = fields.encode(field, cond)
+        whole = field if isinstance(field, gx.NetField) else FunctionField(field, gx.Euclidean())
         jacobian = jax.jacrev(lambda x: field(t, x, cond))(x).reshape(x.size, x.size)
-        found = gx.ExactDivergence().of_field(field, t, x, code, None)
+        found = whole.velocity_and_divergence(t, x, whole.encode(cond))
         return found, (field(t, x, cond), jnp.trace(jacobian))
 
     for found, expected in zip(*both(0.7, RNG.normal(size=shape)), strict=True):
@@ -39,13 +39,17 @@ def test_samples_narrower_and_wider_than_the_stream(shape, width, blocks):
 @pytest.mark.parametrize("width", [3, 8])
 @pytest.mark.parametrize("has_base", [False, True])
 def test_a_whole_field_with_masks_conditions_and_two_times(width, has_base):
-    base = MixtureField.regress(RNG.normal(size=(50, 5)), RNG.normal(size=(50, 2)))
+    active = np.arange(5) != 1
+    factors = RNG.normal(size=(3, 5, 5)) * active[:, None]
+    spectra = np.linalg.eigh(factors @ factors.swapaxes(1, 2) + np.diag(~active))
+    means, slopes = (RNG.normal(size=(n, 5)) * active for n in (3, 2))
+    base = MixtureField(np.log([0.2, 0.3, 0.5]), means, *spectra, slopes)
     field = gx.NetField(
         random_net(5, width, 6, 2, cond_shape=2, times=2),
         gx.CosinePath(),
         gx.EDMParameterization(),
         times=2,
-        active=lambda cond: jnp.arange(5) != 1,
+        active=lambda cond: active,
         base=base if has_base else None,
     )
     assert_exact(field, (5,), jnp.array([0.3, -1.0]))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import gxflow as gx
-from gxflow.spaces.scaling import fit_image_scale
+from gxflow.spaces.pixels import fit_image_scale
 
 NOISE = np.random.default_rng(0).normal(size=(500, 16, 8))
 

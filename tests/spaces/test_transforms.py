@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import gxflow as gx
-from gxflow.spaces.scaling import fit_columns
+from gxflow.spaces.scaling import Observations, fit_columns
 from gxflow.spaces.transforms import Asinh
 
 INF = np.inf
@@ -36,7 +36,7 @@ def test_fitting_tames_skew_tails_and_outliers_and_leaves_modes_alone():
     x = np.stack(
         [np.exp(2 * normal), rng.standard_cauchy(5000), np.r_[normal[1:], 1e7], normal, modes], 1
     )
-    z = np.asarray(fit_columns(x).forward(x))
+    z = np.asarray(fit_columns(Observations(x)).forward(x))
     assert np.abs(z).max() < 25
     assert abs(stats.skew(z[:, 0])) < 0.3
     assert np.all(stats.iqr(z[:, :4], axis=0) > 0.3)
@@ -46,4 +46,4 @@ def test_fitting_tames_skew_tails_and_outliers_and_leaves_modes_alone():
 
 def test_a_column_that_float32_cannot_resolve_is_refused():
     with pytest.raises(ValueError, match=r"Column 1 .* Subtract its mean"):
-        fit_columns(np.random.default_rng(0).normal([0, 1e10], size=(100, 2)))
+        fit_columns(Observations(np.random.default_rng(0).normal([0, 1e10], size=(100, 2))))

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -53,3 +54,21 @@ def test_a_checkpoint_resumes(tmp_path):
     np.testing.assert_allclose(resumed.state.average, unbroken.state.average, rtol=1e-5)
     np.testing.assert_allclose(resumed.model, unbroken.model, rtol=1e-5)
     np.testing.assert_allclose(resumed.history["loss"], unbroken.history["loss"], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "method"), [("flow", gx.FlowMatching()), ("flow_map", gx.IMM())])
+def test_a_run_of_train_goes_on_with_its_data_model_and_optimiser(tmp_path, key, name, method):
+    folder = shutil.copytree(FOLDER / f"{name}_run", tmp_path / "run")
+    x = np.random.RandomState(0).normal(size=(400, 2))
+    x[:, 1] += x[:, 0] ** 2
+    net = gx.TimeDependentResNet(2, 32, 32, 1, times=method.times, key=key)
+    options = {"key": key, "method": method, "net": net, "steps": 40, "batch_size": 32}
+    with pytest.raises(gx.CheckpointMismatchError, match="data"):
+        gx.train(x[::-1], checkpoint_dir=folder, progress=False, **options)
+    model = gx.train(x, checkpoint_dir=folder, progress=False, **options)
+    # What the unbroken run gave. A flow map's times now come from other keys.
+    unbroken = json.loads((FOLDER / "finished_runs.json").read_text())[name]
+    np.testing.assert_allclose(
+        model.from_source(x[:3]), unbroken, atol=0.1 if method.times == 2 else 1e-3
+    )
+    assert eqx.tree_equal(gx.train(x, checkpoint_dir=folder, progress=False, **options), model)

@@ -1,0 +1,103 @@
+"""The right-hand sides of a model's ODEs."""
+
+import abc
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from .._core import precision
+from .._core.batching import Rows
+from ..solvers.divergence import Divergence, Traced
+from ..solvers.ode import Integrator, Solution
+from .base import GenerativeModel
+from .conditions import Code
+
+
+class Dynamics(eqx.Module):
+    """A model's velocity, and the rates of some `integrals` that are taken along the way."""
+
+    model: GenerativeModel
+    guidance: Array | None
+    integrals: ClassVar[int]
+
+    @abc.abstractmethod
+    def rates(
+        self, t: Array, x: Array, code: Code, drawn: Array | None
+    ) -> tuple[Array, Float[Array, " integrals"]]:
+        """One row's velocity and rates."""
+
+    def draw(self, rows: Rows, z: Array) -> Array | None:
+        """Each row's randomness, which stays fixed through its solve."""
+        return None
+
+    def solve(
+        self,
+        integrator: Integrator,
+        z: Array,
+        rows: Rows,
+        t0: ArrayLike,
+        t1: ArrayLike,
+        ts: Array | None = None,
+    ) -> Solution:
+        """Carry `z` from `t0` to `t1` under the rows' conditions."""
+        cond, valid = self.model.usable_conditions(rows)
+        tolerance = None if integrator.steps else max(integrator.rtol, integrator.atol)
+
+        def rates(t: Array, x: Array, args: tuple[Code, Array | None]) -> tuple[Array, Array]:
+            return self.rates(t, x, *args)
+
+        with precision.for_solve(density=self.integrals > 0, tolerance=tolerance):
+            code = rows.map(lambda cond, _: self.model.vector_field.encode(cond), cond, valid)
+            args = code, self.draw(rows, z)
+            width = rows.fitting(lambda x, args: rates(jnp.zeros(()), x, args), z, args).width
+            return integrator.solve(
+                rates,
+                z,
+                args,
+                t0=t0,
+                t1=t1,
+                integrals=self.integrals,
+                valid=valid,
+                count=rows.count,
+                width=width,
+                ts=ts,
+            )
+
+
+class Transport(Dynamics):
+    """The velocity alone."""
+
+    integrals = 0
+
+    def rates(self, t: Array, x: Array, code: Code, drawn: None) -> tuple[Array, Array]:
+        def predict(code: Code) -> Array:
+            return self.model.vector_field.velocity(t, x, code)
+
+        return self.model.guided(predict, code, self.guidance), jnp.zeros(0, x.dtype)
+
+
+class WithDivergence(Dynamics):
+    """The velocity and its divergence, whose integral is a log-determinant."""
+
+    divergence: Divergence
+    integrals = 1
+
+    def draw(self, rows: Rows, z: Array) -> Array | None:
+        return jax.vmap(self.divergence.draw)(rows.keys_for(1), z)
+
+    def rates(self, t: Array, x: Array, code: Code, drawn: Array | None) -> tuple[Array, Array]:
+        field = self.model.vector_field
+
+        def predict(code: Code) -> Traced:
+            return self.divergence.trace(
+                lambda x: field.velocity(t, x, code),
+                x,
+                drawn,
+                lambda: field.velocity_and_divergence(t, x, code),
+            )
+
+        velocity, divergence = self.model.guided(predict, code, self.guidance)
+        return velocity, divergence[None]

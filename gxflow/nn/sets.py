@@ -1,0 +1,117 @@
+"""Nets for sets, to which the order of the points means nothing (Zaheer et al. 2017)."""
+
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from .._core.checks import Shape, ShapeLike, as_optional_shape, as_shape, check_count
+from ..storage import register
+from .embeddings import Context
+from .layers import Dense, check_one_sample
+from .resnet import ResidualBlock
+
+
+@register
+class DeepSet(eqx.Module):
+    """A field for sets: reordering the points reorders the output. A new net outputs zero.
+
+    Each block works on the points one by one, after they have all read their mean.
+
+    Args:
+        shape: `(points, *features)`.
+        width: The size of each point's residual stream.
+        blocks: The number of blocks.
+        cond_shape: The shape of a real condition.
+        classes: The number of labels, in place of `cond_shape`.
+        times: 1 for a field, `net(t, x, cond)`; 2 for a flow map, `net(t, x, cond, t_to)`.
+        key: Draws the initial weights.
+
+    Example:
+        ```python
+        net = gx.DeepSet(shape=(100, 3), key=jax.random.key(0))
+        velocity = net(0.5, jnp.ones((100, 3)), None)
+        ```
+    """
+
+    context: Context
+    first: Dense
+    pools: tuple[Dense, ...]
+    blocks: tuple[ResidualBlock, ...]
+    last: Dense
+    gain: Dense
+    shape: Shape = eqx.field(static=True)
+    cond_shape: Shape | None = eqx.field(static=True)
+    classes: int | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        shape: ShapeLike,
+        width: int = 32,
+        blocks: int = 3,
+        *,
+        cond_shape: ShapeLike | None = None,
+        classes: int | None = None,
+        times: int = 1,
+        key: PRNGKeyArray,
+    ) -> None:
+        check_count(width, "width")
+        check_count(blocks, "blocks")
+        self.shape, self.cond_shape = as_shape(shape), as_optional_shape(cond_shape)
+        self.classes, features = classes, math.prod(self.shape[1:])
+        context_key, first_key, *keys = jax.random.split(key, 2 * blocks + 2)
+        self.context = Context(
+            width,
+            frequencies=4,
+            times=times,
+            cond_shape=self.cond_shape,
+            classes=classes,
+            key=context_key,
+        )
+        self.first = Dense(features, width, key=first_key)
+        self.pools = tuple(Dense(width, 2 * width, key=k, gain=0.5) for k in keys[:blocks])
+        self.blocks = tuple(ResidualBlock(width, 2 * width, width, key=k) for k in keys[blocks:])
+        self.last = Dense(width, features, key=key, gain=0.0)
+        self.gain = Dense(width, features, key=key, gain=0.0)
+
+    def __call__(
+        self,
+        t: ArrayLike,
+        x: Float[Array, "*shape"],
+        cond: Array | None = None,
+        t_to: ArrayLike | None = None,
+    ) -> Float[Array, "*shape"]:
+        check_one_sample(x, self.shape)
+        points, context = x.reshape(len(x), -1), self.context(t, cond, t_to)
+        h = self.first(points)
+        for pool, block in zip(self.pools, self.blocks, strict=True):
+            shift, summary = jnp.split(pool(h.mean(0)), 2)
+            h = block(h + shift, context + summary)
+        return (self.last(h) + self.gain(context) * points).reshape(self.shape)
+
+
+@register
+class SetSummary(eqx.Module):
+    """The mean of learnt features over a set's points, with its size. Points of NaN are padding."""
+
+    first: Dense
+    second: Dense
+    last: Dense
+
+    def __init__(
+        self, shape: ShapeLike, width: int = 64, size: int = 24, *, key: PRNGKeyArray
+    ) -> None:
+        keys = jax.random.split(key, 3)
+        self.first = Dense(math.prod(as_shape(shape)[1:]), width, key=keys[0])
+        self.second = Dense(width, width, key=keys[1])
+        self.last = Dense(width, size, key=keys[2])
+
+    def __call__(self, x: Float[Array, "points ..."]) -> Float[Array, " size"]:
+        points = x.reshape(len(x), -1)
+        is_present = ~jnp.isnan(points).any(1, keepdims=True)
+        points, count = jnp.where(is_present, points, 0), jnp.maximum(is_present.sum(), 1)
+        h = jax.nn.silu(self.second(jax.nn.silu(self.first(points))))
+        mean, learnt = (jnp.sum(is_present * a, 0) / count for a in (points, h))
+        return jnp.concatenate([self.last(learnt), mean, jnp.log(count / len(x))[None] + 1])

@@ -1,0 +1,66 @@
+"""The two ends of each path in a batch."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from .._core.calls import checked_condition
+from .._core.checks import leading_axes
+from ..models.base import GenerativeModel
+from .method import Batch
+
+
+class Ends(NamedTuple):
+    """A batch in the field's units, with some labels dropped."""
+
+    x0: Array
+    x1: Array
+    cond: Array | None
+
+
+def read_batch(model: GenerativeModel, batch: Batch) -> tuple[Array, Array | None]:
+    """`batch["x"]` and `batch["cond"]`, checked against the model."""
+    if not isinstance(batch, dict) or "x" not in batch:
+        raise TypeError('This objective needs batches like {"x": samples, "cond": conditions}.')
+    x = jnp.asarray(model.space.pack(batch["x"], "x"), float)
+    cond, cond_shape = checked_condition(model, batch.get("cond"))
+    rows = leading_axes(x, model.shape, 'batch["x"]')
+    if len(rows) != 1 or (cond is not None and cond.shape != rows + cond_shape):
+        raise ValueError(
+            f"A batch needs one leading axis and a condition for each row, but has shapes "
+            f"{jax.tree.map(jnp.shape, batch)}."
+        )
+    return x, None if cond is None else jnp.asarray(cond)
+
+
+def drop_labels(model: GenerativeModel, cond: Any, key: PRNGKeyArray) -> Any:
+    if model.classes is None:
+        return cond
+    # A label out of range must not pass for a dropped one: past `classes`, the loss is NaN.
+    cond = jnp.where((cond >= 0) & (cond < model.classes), cond, model.classes + 1)
+    dropped = jax.random.bernoulli(key, model.label_dropout, cond.shape)
+    return jnp.where(dropped & (cond < model.classes), model.classes, cond)
+
+
+def draw_ends(model: GenerativeModel, batch: Batch, key: PRNGKeyArray) -> Ends:
+    """The data, and `batch["x0"]` or else fresh source samples."""
+    x, cond = read_batch(model, batch)
+    source_key, cell_key, label_key = jax.random.split(key, 3)
+    x1 = model.manifold.project(model.transform.forward(x, cell_key))
+    if "x0" in batch:
+        x0 = jnp.asarray(model.space.pack(batch["x0"], "x0"), float)
+        x0 = model.manifold.project(model.source_transform.forward(x0))
+        if x0.shape != x1.shape:
+            raise ValueError(f'batch["x0"] has shape {x0.shape} but batch["x"] has {x1.shape}.')
+    elif model.explicit_source is None:
+        x0 = model.manifold.sample_noise(source_key, x1.shape)
+    else:
+        x0 = jax.vmap(model.draw_start)(jax.random.split(source_key, len(x1)))
+    return Ends(x0, x1, drop_labels(model, cond, label_key))
+
+
+def has_independent_noise(model: GenerativeModel, batch: Batch) -> bool:
+    """Whether `draw_ends` gives the space's own noise as the source samples."""
+    return model.explicit_source is None and "x0" not in batch
