@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from scipy.spatial.distance import cdist
 
 import gxflow as gx
 
@@ -43,3 +44,12 @@ def test_gradient_is_finite_at_zero_distance(kernel):
 def test_groups_must_divide_the_batch():
     with pytest.raises(ValueError, match="multiple of 3"):
         gx.mmd(INDEX, INDEX, group_size=3)
+
+
+def test_large_sets_are_compared_in_bounded_memory():
+    a, b = np.random.default_rng(0).normal(size=(2, 2000, 784)).astype("float32")
+    memory = jax.jit(gx.mmd).lower(a, b).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 2**28
+    a, b = a[:300, :200], b[:300, :200] + 0.5
+    expected = 2 * cdist(a, b).mean() - cdist(a, a).mean() - cdist(b, b).mean()
+    assert gx.mmd(a, b, kernel=gx.EnergyKernel()) == pytest.approx(expected, rel=1e-4)

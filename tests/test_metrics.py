@@ -41,3 +41,10 @@ def test_mismatched_sets_are_refused():
         gx.metrics.w2(A, B[:10])
     with pytest.raises(ValueError, match="one shape"):
         gx.metrics.frechet_distance(A, B[:, :1])
+
+
+def test_calibration_passes_a_perfect_discrete_sampler_and_refuses_nan():
+    draws = np.random.default_rng(0).poisson(0.7, (101, 4000))
+    assert gx.metrics.calibration(draws[1:], draws[0]).error < 0.03
+    with pytest.raises(ValueError, match="`truths` holds nan"):
+        gx.metrics.calibration(draws[1:], np.nan * draws[0])

@@ -66,7 +66,7 @@ def validation(
     size, rows = math.prod(start.shape), (len(kept) + len(held)) * kept.ess / len(kept)
     # The more often each row is seen, the sooner overfitting can begin.
     checks = 5 if rows > 12 * steps else 16 if rows > 5000 else 40
-    every, patience = math.ceil(steps / checks), max(checks // 5, 4)
+    every, patience = math.ceil(steps / checks), 8
     has_density = type(start.source).log_prob_one is not ProbabilityDistribution.log_prob_one
     if isinstance(start, FlowMap):
         held = held.at_most(_SAMPLED_ROWS)
@@ -74,7 +74,7 @@ def validation(
             return Validation(_Copying(kept, held, key), every, 2, ties_to_latest=True)
         losses, patience = _neighbour_distances(held, key), checks // 2
     elif has_density and size <= _LARGEST_FOR_LIKELIHOOD and not method.needs_pairs:
-        losses = _likelihoods(held, size, key)
+        losses = likelihoods(held, size, key)
     else:
         return Validation(_loss(held, method, batch_size, key), every, patience)
     return Validation(_AgainstStart(losses, held, start), every, patience)
@@ -96,18 +96,22 @@ class _AgainstStart:
         return self.losses(self.start)
 
     def __call__(self, model: Any) -> float:
-        shares, ess, losses = self.held.shares, self.held.ess, self.losses(model)
-        if not np.isfinite(self.at_start).all():
-            return float(shares @ losses)
-        with np.errstate(invalid="ignore"):
-            gains = self.at_start - losses
-            error = np.sqrt(shares @ (gains - shares @ gains) ** 2 / max(ess - 1, 1e-9))
-        # A generous stand-in for Student's t, whose tails grow as the rows get fewer.
-        is_chance = 0 < shares @ gains <= (1 + 16 / ess) * error or ess < 2
+        shares, losses = self.held.shares, self.losses(model)
+        is_better = shares @ losses < shares @ self.at_start < np.inf
+        is_chance = is_better and not is_significant(self.at_start - losses, self.held)
         return float(shares @ (self.at_start if is_chance else losses))
 
 
-def _likelihoods(held: Dataset, size: int, key: PRNGKeyArray) -> RowLosses:
+def is_significant(gains: Float[np.ndarray, " n"], rows: Dataset) -> bool:
+    """Whether the rows' mean gain is above its standard error, and more so if they are few."""
+    if not np.isfinite(gains).all() or rows.ess < 2:
+        return False
+    mean = rows.shares @ gains
+    error = np.sqrt(rows.shares @ (gains - mean) ** 2 / (rows.ess - 1))
+    return bool(mean > (1 + 16 / rows.ess) * error)
+
+
+def likelihoods(held: Dataset, size: int, key: PRNGKeyArray) -> RowLosses:
     divergence = ExactDivergence() if len(held) * size <= _EXACT_BUDGET else Hutchinson(probes=2)
 
     def losses(flow: ContinuousNormalizingFlow) -> np.ndarray:

@@ -8,8 +8,12 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float, Int, PyTree
+
+from ..training.packing import Packing
+from .stacking import Layout, Stacked
 
 _SMALLEST_SIDE = 32
 _MUON_DECAY, _ADAM_DECAYS = 0.95, (0.9, 0.99)
@@ -65,7 +69,11 @@ class Muon:
             _MUON_DECAY,
             1,
         )
-        muon_step = _scaled_by_shape(_orthogonalized(nesterov))
+        if isinstance(nesterov, Stacked):
+            muon_step = _orthogonalized(nesterov)
+        else:
+            layout = Layout(nesterov, jax.tree.map(lambda _: True, nesterov))
+            muon_step = layout.unpack(_orthogonalized(layout.pack(nesterov)))
 
         schedule = jnp.minimum(
             count / (min(50, self.steps // 10) + 1), 1 - state.count / self.steps
@@ -76,7 +84,22 @@ class Muon:
         )
         return updates, MuonState(count, eqx.combine(hidden_momentum, moments.mu), moments.nu)
 
+    def packing(self, weights: PyTree) -> Packing:
+        """Weights and state as a few large arrays, on which `update` does just the same."""
+        hidden = self._is_hidden(weights)
+        layout = Layout(weights, hidden)
+
+        def pack_state(state: MuonState) -> MuonState:
+            return MuonState(state.count, layout.pack(state.momentum), layout.pack(state.variance))
+
+        def unpack_state(state: MuonState) -> MuonState:
+            return MuonState(state.count, layout.unpack(state.momentum), layout.unpack(state.variance))
+
+        return Packing(layout.pack, layout.unpack, pack_state, unpack_state)
+
     def _is_hidden(self, weights: PyTree) -> PyTree[bool]:
+        if isinstance(weights, Stacked):
+            return jax.tree.map(lambda part: part.ndim == 3, weights)
         outer = set() if self.outer else _outer_paths(weights)
         return jax.tree.map_with_path(
             lambda path, w: w.ndim == 2 and min(w.shape) >= _SMALLEST_SIDE and path not in outer,
@@ -98,18 +121,13 @@ def _outer_paths(weights: PyTree) -> set[tuple]:
     return paths
 
 
-def _orthogonalized(tree: PyTree[Array]) -> PyTree[Array]:
-    """Matrices of one shape, or of its transpose, go through the same products."""
-    matrices, structure = jax.tree.flatten(tree)
-    is_tall = [len(matrix) > len(matrix.T) for matrix in matrices]
-    groups = collections.defaultdict(list)
-    for index, matrix in enumerate(matrices):
-        groups[tuple(sorted(matrix.shape))].append(index)
-    for group in groups.values():
-        stack = jnp.stack([matrices[i].T if is_tall[i] else matrices[i] for i in group])
-        for index, matrix in zip(group, _newton_schulz(stack), strict=True):
-            matrices[index] = matrix.T if is_tall[index] else matrix
-    return jax.tree.unflatten(structure, matrices)
+def _orthogonalized(stacked: Stacked) -> Stacked:
+    """Widening layers then take longer steps."""
+    stacks = [
+        _newton_schulz(stack) * np.sqrt(np.maximum(ratios, 1), dtype=np.float32)[:, None, None]
+        for stack, ratios in zip(stacked.stacks, stacked.widenings, strict=True)
+    ]
+    return dataclasses.replace(stacked, stacks=stacks)
 
 
 def _newton_schulz(stack: Float[Array, "k short long"]) -> Float[Array, "k short long"]:
@@ -122,13 +140,3 @@ def _newton_schulz(stack: Float[Array, "k short long"]) -> Float[Array, "k short
 
     norms = jnp.linalg.norm(stack, axis=(1, 2), keepdims=True)
     return jax.lax.fori_loop(0, _ITERATIONS, iterate, stack / (norms + 1e-8))
-
-
-def _scaled_by_shape(tree: PyTree[Array]) -> PyTree[Array]:
-    """Widening layers take longer steps. Equinox's have their outputs first, and ours last."""
-
-    def scale(node: Any) -> Any:
-        power = -1 if isinstance(node, eqx.nn.Linear) else 1
-        return jax.tree.map(lambda w: w * math.sqrt(max((len(w.T) / len(w)) ** power, 1)), node)
-
-    return jax.tree.map(scale, tree, is_leaf=lambda node: isinstance(node, eqx.nn.Linear))

@@ -29,6 +29,7 @@ from ..training.results import Interrupted, NonFiniteError
 from ..training.trainer import Trainer
 from . import holdout
 from .arrays import array_problem, continued_problem
+from .detail import with_detail, without_detail
 from .head_start import fit_base
 from .muon import Muon
 from .nets import default_net
@@ -175,10 +176,10 @@ def train(
         if optimizer is None:
             muon: Any = Muon(rate * plan.muon_rate, rate * plan.adam_rate, steps, plan.version == 1)
             optimizer = muon
-        if model is None:
+        if is_new := model is None:
             model = _new_model(problem, method, plan, saved, net, net_key)
         else:
-            model = method.adopt(model)
+            model = method.adopt(without_detail(model))
 
         split_key, noise_key = jax.random.split(holdout_key)
         split = split_of_version_1 if plan.version == 1 else holdout.split
@@ -204,6 +205,8 @@ def train(
         except (Interrupted, NonFiniteError) as stop:
             stop.result = dataclasses.replace(stop.result, model=problem.finish(stop.result.model))
             raise
+        if held and is_new:
+            return problem.finish(with_detail(result.model, kept, held, noise_key))
         return problem.finish(result.model)
 
 

@@ -12,9 +12,11 @@ from jaxtyping import Array, ArrayLike, Bool
 from ..paths import Path
 from ..solvers.divergence import ExactDivergence, Traced, factored_trace
 from ..spaces.base import Manifold
+from ..spaces.real import Euclidean
 from ..storage import register
 from .conditions import Code
-from .mixture import EmbeddedMixtureField, MixtureField
+from .detail import Detail
+from .mixture import MixtureField
 from .parameterizations import EulerParameterization, Parameterization
 
 #: `field(t, x, cond) -> velocity`, for one sample.
@@ -71,6 +73,7 @@ class NetField(AbstractField):
             hidden from the net, and add nothing to a log-density.
         base: A field for the net to correct, in place of the parameterisation's own. A flow
             map's must be a single Gaussian.
+        detail: A kernel estimate that takes over near the data.
     """
 
     net: Callable[..., Array]
@@ -80,6 +83,7 @@ class NetField(AbstractField):
     encoder: Callable[[Array], Array | None] | None = None
     active: Callable[[Any], Bool[Array, "..."]] | None = None
     base: MixtureField | None = None
+    detail: Detail | None = None
 
     def encode(self, cond: Any) -> Code:
         value = cond if self.encoder is None else self.encoder(cond)
@@ -87,10 +91,11 @@ class NetField(AbstractField):
 
     def velocity(self, t: Array, x: Array, code: Code) -> Array:
         out = self.parameterization.rates(self.path, t)[1]
-        return self._baseline(t, x, code)[0] + out * self.output(t, x, code, t)
+        velocity = self._baseline(t, x, code)[0] + out * self.output(t, x, code, t)
+        return self._with_detail(velocity, Euclidean(), t, x)
 
     def velocity_and_divergence(self, t: Array, x: Array, code: Code) -> Traced:
-        if type(self) is not NetField:  # a subclass may compute something else
+        if type(self) is not NetField or self.detail is not None:  # the shortcut would miss these
             return super().velocity_and_divergence(t, x, code)
         if factors := _factors_of(self.net):
             inputs, active = self._inputs(t, x, code, t), code.masked(jnp.ones_like(x), 0).ravel()
@@ -120,6 +125,11 @@ class NetField(AbstractField):
         """The direction in which to change `output` so as to `shift` the end of a jump."""
         return shift
 
+    def _with_detail(self, velocity: Array, manifold: Manifold, t: Array, x: Array) -> Array:
+        if self.detail is None:
+            return velocity
+        return self.detail.blend(velocity, manifold, self.path.coefficients(t), x)
+
     def _baseline(self, t: Array, x: Array, code: Code) -> Traced:
         """The velocity that the net adds to, and its divergence."""
         active = code.masked(jnp.ones_like(x), 0)
@@ -145,15 +155,10 @@ class GeodesicField(NetField):
     tangent space.
     """
 
-    base: EmbeddedMixtureField | None = None
     manifold: Manifold = eqx.field(kw_only=True)
 
     def velocity(self, t: Array, x: Array, code: Code) -> Array:
-        velocity = self.output(t, x, code, t)
-        if self.base is None:
-            return velocity
-        x = self.manifold.project(code.masked(x, 0))
-        return velocity + code.masked(self.base.on(self.manifold, self.path.coefficients(t), x), 0)
+        return self._with_detail(self.output(t, x, code, t), self.manifold, t, x)
 
     def land(self, t: Array, x: Array, code: Code, t_to: Array, output: Array) -> Array:
         return self.manifold.exp(self.manifold.project(x), (t_to - t) * output)

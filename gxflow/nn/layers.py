@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._core.checks import device_floats, is_concrete
+from .._core.hardware import is_accelerated
 from ..storage import register
 
 
@@ -26,6 +27,25 @@ class Dense(eqx.Module):
 
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
         return x @ self.weight.astype(x.dtype) + self.bias.astype(x.dtype)
+
+
+def products(x: Float[Array, " inputs"], weights: list[Array]) -> list[Array]:
+    """`x @ weight` for weights of one shape. A GPU does them as one product, which launches fewer kernels."""
+    if not is_accelerated():
+        return [x @ weight.astype(x.dtype) for weight in weights]
+    stack = jnp.concatenate([weight.ravel() for weight in weights]).reshape(-1, *weights[0].shape)
+    # Without the barrier, XLA cuts the gradient up again before it transposes it.
+    stack = jax.lax.optimization_barrier(stack)
+    return list(jnp.unstack(jnp.einsum("i,kio->ko", x, stack.astype(x.dtype))))
+
+
+def together(layers: list[Dense], x: Float[Array, " inputs"]) -> list[Array]:
+    """Each layer's output, likewise."""
+    if not is_accelerated():
+        return [layer(x) for layer in layers]
+    weight, bias = jax.tree.leaves(jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), *layers))
+    edges = np.cumsum([len(layer.bias) for layer in layers])[:-1]
+    return jnp.split(x @ weight.astype(x.dtype) + bias.astype(x.dtype), edges, -1)
 
 
 def normal(key: PRNGKeyArray, shape: tuple[int, ...], scale: float) -> Array:

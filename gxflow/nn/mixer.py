@@ -13,7 +13,7 @@ from .._core.precision import working_dtype
 from ..spaces.inference import is_channels_first
 from ..storage import register
 from .embeddings import Context
-from .layers import Dense, check_one_sample, dtype_name, normal, normalize
+from .layers import Dense, check_one_sample, dtype_name, normal, normalize, together
 
 _SUMMARY = 8  # the whole-image path reads and writes one in this many of a patch's channels
 _TEMPLATE = 16  # channels of each patch that the context writes
@@ -44,10 +44,11 @@ class MixerBlock(eqx.Module):
         self.up = Dense(width, 2 * width, key=keys[4])
         self.down = Dense(2 * width, width, key=keys[5], gain=0.5)
 
-    def __call__(self, h: Float[Array, "patches width"], context: Array) -> Array:
-        whole = self.whole_up(self.gather(normalize(h)).ravel()) + self.whole_context(context)
+    def __call__(self, h: Float[Array, "patches width"], bias: Array, modulation: Array) -> Array:
+        """`bias` and `modulation` are the outputs of `whole_context` and `modulation`."""
+        whole = self.whole_up(self.gather(normalize(h)).ravel()) + bias
         h += self.scatter(self.whole_down(jax.nn.silu(whole)).reshape(len(h), -1))
-        scale, shift = jnp.split(self.modulation(context), 2)
+        scale, shift = jnp.split(modulation, 2)
         return h + self.down(jax.nn.silu(self.up(normalize(h) * (1 + scale) + shift)))
 
 
@@ -150,11 +151,13 @@ class PatchMixer(eqx.Module):
         dtype = working_dtype(x, self.compute_dtype)
         context = precise_context.astype(dtype)
         h = self.first(patches.astype(dtype)) + self.positions.astype(dtype)
-        # A picture drawn from the context alone tells every patch what its label looks like.
-        h += self.paint(self.template(context).reshape(len(h), _TEMPLATE))
-        for block in self.blocks:
-            h = block(h, context)
-        out = self.last(normalize(h) * (1 + self.last_scale(context)))
+        readers = [layer for b in self.blocks for layer in (b.whole_context, b.modulation)]
+        template, last_scale, *read = together([self.template, self.last_scale, *readers], context)
+        # A template made from the context alone gives each patch the look of its label.
+        h += self.paint(template.reshape(len(h), _TEMPLATE))
+        for block, bias, modulation in zip(self.blocks, read[::2], read[1::2], strict=True):
+            h = block(h, bias, modulation)
+        out = self.last(normalize(h) * (1 + last_scale))
         out += self.gain(precise_context) * patches
         return out.reshape(rows, columns, side, side, -1).swapaxes(1, 2).reshape(self.shape)
 

@@ -13,7 +13,7 @@ from .._core.checks import Shape, ShapeLike, as_optional_shape, as_shape, check_
 from .._core.precision import working_dtype
 from ..storage import register
 from .embeddings import Context
-from .layers import Dense, check_one_sample, dtype_name, normal
+from .layers import Dense, check_one_sample, dtype_name, normal, products
 
 
 class Factors(NamedTuple):
@@ -45,10 +45,9 @@ class ResidualBlock(eqx.Module):
         self.shift = normal(key, (context, hidden), 0.0)
 
     def __call__(self, h: Array, context: Array) -> Array:
-        return h + self.down(self.hidden(h, context))
+        return h + self.down(self.hidden(h, *products(context, [self.scale, self.shift])))
 
-    def hidden(self, h: Array, context: Array) -> Array:
-        scale, shift = (context @ weight.astype(h.dtype) for weight in (self.scale, self.shift))
+    def hidden(self, h: Array, scale: Array, shift: Array) -> Array:
         return jax.nn.silu(self.up(h) * (1 + scale) + shift)
 
 
@@ -141,7 +140,9 @@ class TimeDependentResNet(eqx.Module):
         """The net in the form from which its exact divergence is cheapest."""
         check_one_sample(x, self.shape)
         context, dtype = self.context(t, cond, t_to), working_dtype(x, self.compute_dtype)
-        *blocks, final = self.blocks
+        weights = [weight for block in self.blocks for weight in (block.scale, block.shift)]
+        modulations = iter(products(context.astype(dtype), weights))
+        *blocks, final = [(block, next(modulations), next(modulations)) for block in self.blocks]
 
         def enter(flat: Array) -> Array:
             if self.cond_shape is not None and cond is not None:
@@ -149,11 +150,11 @@ class TimeDependentResNet(eqx.Module):
             return self.first(flat.astype(dtype))
 
         def core(h: Array) -> tuple[Array, Array]:
-            for block in blocks:
-                h = block(h, context.astype(dtype))
-            return h, final.hidden(h, context.astype(dtype))
+            for block, scale, shift in blocks:
+                h += block.down(block.hidden(h, scale, shift))
+            return h, final[0].hidden(h, *final[1:])
 
         def leave(inner: tuple[Array, Array]) -> Array:
-            return self.last(inner[0] + final.down(inner[1]))
+            return self.last(inner[0] + final[0].down(inner[1]))
 
         return Factors(enter, core, leave, self.gain(context))

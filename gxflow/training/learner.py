@@ -18,7 +18,7 @@ Metrics = dict[str, Float[Array, ""]]
 #: `objective(model, batch, key)` returns a loss, or a loss and a dict of scalar metrics.
 Objective = Callable[[Any, Any, PRNGKeyArray], Any]
 
-_SMALL_LEAF = 2**14
+_SMALL_LEAF = 2**17
 _RESERVED = {"step", "skipped", "validation", "validation_step"}
 
 
@@ -131,7 +131,7 @@ class Learner:
             gradient, state.optimizer, weights, metrics["loss"], lambda w: loss(w, batch, key)[0]
         )
         # Squares, because a gradient whose square overflows would ruin Adam's second moment.
-        size = _sum_of_squares((gradient, updates))
+        size = _sum_of_squares(gradient, updates)
         finite = jnp.isfinite(metrics["loss"] + size)
 
         def choose(new: PyTree, old: PyTree) -> PyTree:
@@ -211,13 +211,14 @@ def _hide(part: PyTree) -> PyTree:
     return jax.tree.map(lambda _: None, part)
 
 
-def _sum_of_squares(tree: PyTree[Array]) -> Array:
-    leaves = [_wide(a).ravel() for a in jax.tree.leaves(tree)]
+def _sum_of_squares(*trees: PyTree[Array]) -> Array:
+    """Over trees of one structure."""
+    squares = jax.tree.map(lambda *like: sum(jnp.abs(_wide(a)).ravel() ** 2 for a in like), *trees)
     # Each reduction is a kernel to compile and to launch, so the small leaves share one.
+    leaves = jax.tree.leaves(squares)
     small = [leaf for leaf in leaves if leaf.size <= _SMALL_LEAF]
     parts = [leaf for leaf in leaves if leaf.size > _SMALL_LEAF]
-    parts += [jnp.concatenate(small)] if small else []
-    return jnp.real(sum(jnp.vdot(part, part) for part in parts))
+    return sum(jnp.sum(part) for part in parts + ([jnp.concatenate(small)] if small else []))  # pyright: ignore[reportReturnType]
 
 
 def _as_metrics(output: Any) -> Metrics:

@@ -1,36 +1,49 @@
-"""Small arrays side by side in one buffer, so that one kernel updates them all."""
+"""Stepping on a few large arrays in place of many small ones, each of which costs kernels."""
 
-import itertools
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jaxtyping import Array
+import equinox as eqx
+from jaxtyping import PRNGKeyArray, PyTree
 
-from .._core.checks import is_key
+from .learner import Learner, TrainState
 
-_SMALL = 2**16
+Conversion = Callable[[PyTree], PyTree]
 
 
-class Packing:
-    """Joins the small arrays of each type in a list, and parts them again."""
+class Packing(NamedTuple):
+    """What an optimiser's `packing(weights)` method gives, if it has one."""
 
-    def __init__(self, like: list[Array], *, enabled: bool = True) -> None:
-        self.shapes = [array.shape for array in like]
-        self.sizes = [array.size for array in like]
-        self.alone: list[int] = []
-        groups: dict[object, list[int]] = {}
-        for index, array in enumerate(like):
-            is_small = enabled and array.size <= _SMALL and not is_key(array)
-            (groups.setdefault(array.dtype, []) if is_small else self.alone).append(index)
-        self.groups = list(groups.values())
+    pack: Conversion
+    unpack: Conversion
+    pack_state: Conversion
+    unpack_state: Conversion
 
-    def pack(self, arrays: list[Array]) -> list[Array]:
-        joined = [jnp.concatenate([arrays[i].ravel() for i in group]) for group in self.groups]
-        return joined + [arrays[index] for index in self.alone]
 
-    def unpack(self, packed: list[Array]) -> list[Array]:
-        arrays = dict(zip(self.alone, packed[len(self.groups) :], strict=True))
-        for group, joined in zip(self.groups, packed, strict=False):
-            edges = itertools.accumulate((self.sizes[index] for index in group), initial=0)
-            for index, (start, stop) in zip(group, itertools.pairwise(edges), strict=True):
-                arrays[index] = joined[start:stop].reshape(self.shapes[index])
-        return [arrays[index] for index in range(len(arrays))]
+def packed(
+    learner: Learner, state: TrainState
+) -> tuple[Learner, TrainState, Callable[[TrainState], TrainState]]:
+    """A learner and a state that take the same steps, and the way back from such a state."""
+    trained = learner.trained(state.model)
+    weights, rest = eqx.partition(state.model, trained)
+    packing: Packing = learner.optimizer.packing(weights)  # pyright: ignore[reportAttributeAccessIssue]
+
+    def pack(model: PyTree) -> PyTree:
+        return None if model is None else packing.pack(eqx.filter(model, trained))
+
+    def unpack(weights: PyTree) -> PyTree:
+        return None if weights is None else eqx.combine(packing.unpack(weights), rest)
+
+    def convert(state: TrainState, of_model: Conversion, of_optimizer: Conversion) -> TrainState:
+        models = {"model": of_model(state.model), "average": of_model(state.average)}
+        return dataclasses.replace(state, **models, optimizer=of_optimizer(state.optimizer))
+
+    def objective(weights: PyTree, batch: PyTree, key: PRNGKeyArray) -> Any:
+        return learner.objective(unpack(weights), batch, key)
+
+    return (
+        dataclasses.replace(learner, objective=objective, frozen=None),
+        convert(state, pack, packing.pack_state),
+        lambda state: convert(state, unpack, packing.unpack_state),
+    )

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import equinox as eqx
 import jax
@@ -15,7 +15,7 @@ from .._core.hardware import is_accelerated
 from .devices import Devices, by_rows, whole
 from .feeds import Feed, Window
 from .learner import Learner, Metrics, TrainState
-from .packing import Packing
+from .packing import packed
 from .programs import jit_by_content
 
 LONGEST_SCAN = 4096
@@ -23,11 +23,14 @@ LONGEST_SCAN = 4096
 STREAK_LIMIT = 25
 
 _LONGEST_BLOCK = 16
-_BLOCK_NUMBERS = 2**24  # the larger the state, the longer a step and the less dispatch matters
+# The larger the state, the longer a step, and the less that dispatches and kernel launches matter.
+_BLOCK_NUMBERS, _PACKED_NUMBERS = 2**28, 2**26
 
 _TAKEN = "step taken"
 
 Log = dict[str, np.ndarray]
+Step = Callable[[TrainState], tuple[TrainState, Metrics]]
+Test = Callable[[TrainState], Bool[Array, ""]]
 
 
 def changing(learner: Learner, state: TrainState) -> PyTree[bool]:
@@ -56,13 +59,41 @@ class Scan(abc.ABC):
         fixed, self.static = eqx.partition((learner.objective, rest), eqx.is_array)
         self.fixed_structure = jax.tree.structure(fixed)
         self.objective = devices.put(fixed[0])
+        self.packs = (
+            hasattr(learner.optimizer, "packing")
+            and devices.state_layout is whole
+            and _size(like) <= _PACKED_NUMBERS
+        )
         self.program = jit_by_content(self.run, donate_argnums=0)
 
-    @abc.abstractmethod
     def run(
         self, arrays: list[Array], fixed: list[Array], data: PyTree, first: Array, stop: Array
     ) -> tuple[list[Array], Metrics]:
         """Steps towards step `stop`, with a log that marks the real ones."""
+        objective, rest = eqx.combine(jax.tree.unflatten(self.fixed_structure, fixed), self.static)
+        learner = dataclasses.replace(self.learner, objective=objective)
+        state, unpack = eqx.combine(jax.tree.unflatten(self.structure, arrays), rest), None
+        if self.packs:
+            learner, state, unpack = packed(learner, state)
+        is_moving = changing(learner, state)
+        moving, rest = eqx.partition(state, is_moving)
+
+        def step(moving: TrainState) -> tuple[TrainState, Metrics]:
+            state = eqx.combine(moving, rest)
+            batch = self.devices.constrain(self.feed.batch(data, state, first), by_rows)
+            state, metrics = learner.step(state, batch)
+            metrics |= {"skipped": state.streak > 0, _TAKEN: 1}
+            moving = self.devices.constrain(eqx.filter(state, is_moving), self.devices.state_layout)
+            return moving, {name: jnp.float32(value) for name, value in metrics.items()}
+
+        moving, log = self.loop(step, moving, lambda s: (s.step < stop) & (s.streak < STREAK_LIMIT))
+        state = eqx.combine(moving, rest)
+        arrays = jax.tree.leaves(eqx.filter(unpack(state) if unpack else state, self.changing))
+        return self.devices.constrain(arrays, self.devices.state_layout), self.devices.constrain(log)
+
+    @abc.abstractmethod
+    def loop(self, step: Step, state: TrainState, goes_on: Test) -> tuple[TrainState, Metrics]:
+        """Repeat `step` while the state `goes_on`, and stack its metrics."""
 
     @abc.abstractmethod
     def calls(self, count: int) -> int:
@@ -87,44 +118,20 @@ class Scan(abc.ABC):
         state = eqx.combine(jax.tree.unflatten(self.structure, arrays), state)
         return state, {name: values[taken] for name, values in log.items()}
 
-    def step(
-        self, arrays: list[Array], fixed: list[Array], data: PyTree, first: Array
-    ) -> tuple[list[Array], Metrics]:
-        objective, rest = eqx.combine(jax.tree.unflatten(self.fixed_structure, fixed), self.static)
-        state = eqx.combine(jax.tree.unflatten(self.structure, arrays), rest)
-        batch = self.devices.constrain(self.feed.batch(data, state, first), by_rows)
-        state, metrics = dataclasses.replace(self.learner, objective=objective).step(state, batch)
-        arrays = jax.tree.leaves(eqx.filter(state, self.changing))
-        metrics |= {"skipped": state.streak > 0, _TAKEN: 1}
-        return self.laid_out(arrays), {name: jnp.float32(value) for name, value in metrics.items()}
-
-    def laid_out(self, arrays: list[Array]) -> list[Array]:
-        return self.devices.constrain(arrays, self.devices.state_layout)
-
-    def is_unfinished(self, arrays: list[Array], stop: Array) -> Bool[Array, ""]:
-        state = jax.tree.unflatten(self.structure, arrays)
-        return (state.step < stop) & (state.streak < STREAK_LIMIT)
-
 
 class WhileScan(Scan):
     """One loop of run-time length, which costs a CPU nothing."""
 
-    def run(
-        self, arrays: list[Array], fixed: list[Array], data: PyTree, first: Array, stop: Array
-    ) -> tuple[list[Array], Metrics]:
-        step = jax.jit(self.step)  # so that finding the metrics' names does not trace it again
+    def loop(self, step: Step, state: TrainState, goes_on: Test) -> tuple[TrainState, Metrics]:
+        traced = jax.jit(step)  # so that finding the metrics' names does not trace it again
 
         def body(carry: tuple) -> tuple:
-            arrays, log, index = carry
-            arrays, metrics = step(arrays, fixed, data, first)
-            return arrays, {k: log[k].at[index].set(metrics[k]) for k in log}, index + 1
+            state, log, index = carry
+            state, metrics = traced(state)
+            return state, {k: log[k].at[index].set(metrics[k]) for k in log}, index + 1
 
-        names = step.eval_shape(arrays, fixed, data, first)[1]
-        log = {name: jnp.zeros(LONGEST_SCAN, jnp.float32) for name in names}
-        arrays, log, _ = jax.lax.while_loop(
-            lambda carry: self.is_unfinished(carry[0], stop), body, (arrays, log, jnp.int32(0))
-        )
-        return self.laid_out(arrays), self.devices.constrain(log)
+        log = {name: jnp.zeros(LONGEST_SCAN, jnp.float32) for name in traced.eval_shape(state)[1]}
+        return jax.lax.while_loop(lambda carry: goes_on(carry[0]), body, (state, log, jnp.int32(0)))[:2]
 
     def calls(self, count: int) -> int:
         return 1
@@ -143,20 +150,18 @@ class BlockScan(Scan):
         super().__init__(learner, feed, devices, like)
         self.block = block
 
-    def run(
-        self, arrays: list[Array], fixed: list[Array], data: PyTree, first: Array, stop: Array
-    ) -> tuple[list[Array], Metrics]:
-        packing = Packing(arrays, enabled=self.devices.state_layout is whole)
+    def loop(self, step: Step, state: TrainState, goes_on: Test) -> tuple[TrainState, Metrics]:
+        names = []
 
-        def body(packed: list[Array], _: None) -> tuple[list[Array], Metrics]:
-            arrays = packing.unpack(packed)
-            taken = self.is_unfinished(arrays, stop)
-            arrays, metrics = self.step(arrays, fixed, data, first)
-            packed = jax.tree.map(lambda a, b: jnp.where(taken, a, b), packing.pack(arrays), packed)
-            return packed, metrics | {_TAKEN: taken}
+        def body(before: TrainState, _: None) -> tuple[TrainState, Array]:
+            taken, (after, metrics) = goes_on(before), step(before)
+            after = jax.tree.map(lambda new, old: jnp.where(taken, new, old), after, before)
+            metrics |= {_TAKEN: taken}
+            names[:] = metrics
+            return after, jnp.stack(list(metrics.values()))  # one write for the whole log
 
-        packed, log = jax.lax.scan(body, packing.pack(arrays), length=self.block)
-        return self.laid_out(packing.unpack(packed)), self.devices.constrain(log)
+        state, log = jax.lax.scan(body, state, length=self.block)
+        return state, dict(zip(names, log.T, strict=True))
 
     def calls(self, count: int) -> int:
         return math.ceil(count / self.block)
@@ -168,8 +173,7 @@ def choose_scan(
     """The scan for this hardware, for a run that stops at each multiple of the `periods`."""
     if not is_accelerated():
         return WhileScan(learner, feed, devices, like)
-    size = sum(leaf.size for leaf in jax.tree.leaves(eqx.filter(like, changing(learner, like))))
-    longest = min(_LONGEST_BLOCK, max(_BLOCK_NUMBERS // size, 1), feed.window_length())
+    longest = min(_LONGEST_BLOCK, max(_BLOCK_NUMBERS // _size(like), 1), feed.window_length())
 
     def waste(block: int) -> float:
         stops = [*periods, feed.window_length()]
@@ -177,3 +181,7 @@ def choose_scan(
 
     block = max(block for block in range(1, longest + 1) if waste(block) < 0.03)
     return BlockScan(learner, feed, devices, like, block)
+
+
+def _size(state: TrainState) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(eqx.filter(state, eqx.is_array)))

@@ -257,7 +257,7 @@ def test_the_gradient_of_a_long_solve_of_many_rows():
     (by_a, by_x), steps = jax.grad(total, (0, 1), has_aux=True)(0.5, x)
     assert steps.min() > 70  # more than are kept whole
     np.testing.assert_allclose(by_x, np.exp(0.5), rtol=1e-3)
-    assert by_a == pytest.approx(np.exp(0.5) * x.sum(), rel=1e-3)
+    assert by_a == pytest.approx(np.exp(0.5) * float(x.sum()), rel=1e-3)
 
 
 def test_an_overflow_is_a_failed_row():

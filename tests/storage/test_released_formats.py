@@ -69,6 +69,6 @@ def test_a_run_of_train_goes_on_with_its_data_model_and_optimiser(tmp_path, key,
     # What the unbroken run gave. A flow map's times now come from other keys.
     unbroken = json.loads((FOLDER / "finished_runs.json").read_text())[name]
     np.testing.assert_allclose(
-        model.from_source(x[:3]), unbroken, atol=0.1 if method.times == 2 else 1e-3
+        model.from_source(x[:3]), unbroken, rtol=1e-3, atol=0.1 * (method.times == 2)
     )
     assert eqx.tree_equal(gx.train(x, checkpoint_dir=folder, progress=False, **options), model)
