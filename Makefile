@@ -4,15 +4,15 @@ PYTHON ?= $(shell for p in python3 python python3.14 python3.13 python3.12 pytho
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-# CUDA 13 needs driver 580 or later.
-DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
-	| sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
-CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo ,cuda13 || echo ,cuda12))
+# CUDA 13 needs driver 580 or later, and every card of compute capability 7.5 or more.
+CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F, '/^[0-9]/ { cards++; old += $$1 + 0 < 580 || $$2 + 0 < 7.5 } \
+	END { if (cards) print old ? ",cuda12" : ",cuda13" }')
 
 # Several test processes share one card.
 export XLA_PYTHON_CLIENT_PREALLOCATE = false
 
-.PHONY: demo test test-gpu examples lint docs bench
+.PHONY: demo test test-gpu gpu-check gpu examples lint docs bench
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-tables
@@ -23,6 +23,15 @@ test: $(VENV)/.has-test
 
 test-gpu: $(VENV)/.has-test
 	JAX_PLATFORMS=cuda,cpu $(BIN)/pytest -q -n 2 -m "not examples"
+
+# Its own environment, because the CUDA plugin would make JAX look for a card everywhere else.
+gpu-check:
+	$(MAKE) VENV=.venv-gpu-check CUDA= .venv-gpu-check/.has-gpu-check
+	.venv-gpu-check/bin/python -m benchmarks.gpu_check $(PARTS)
+
+gpu: $(VENV)/.has-test $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.on_a_card $(PART) $(if $(DATA),--data $(DATA)) \
+		$(if $(JUDGE),--judge $(JUDGE))
 
 examples: $(VENV)/.has-test
 	$(BIN)/pytest -q -n 2 -m examples

@@ -7,12 +7,13 @@ nav:
   - Choosing a method: methods.md
   - Tasks:
       - Densities: densities.md
+      - Spaces: spaces.md
       - Few-step sampling: few-step.md
       - Paths and couplings: transport.md
       - Tables and commands: tables.md
       - Your own net and loss: your-own.md
       - The Trainer: training.md
-      - Several devices: devices.md
+      - GPUs and several devices: devices.md
       - Files and export: files.md
   - API: api.md
   - Troubleshooting: troubleshooting.md

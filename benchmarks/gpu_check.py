@@ -80,15 +80,28 @@ def programs():
     yield step("swiss roll, IMM", Budget(130), roll, method=gx.IMM)
     yield step("swiss roll, MeanFlow", Budget(130), roll, method=gx.MeanFlow)
     yield step("swiss roll, likelihood", Budget(400, waits=4), roll, method=gx.MaximumLikelihood)
-    yield step("swiss roll, distilling", Budget(140), roll, method=lambda: gx.Distillation(model("roll")))
-    yield step("exact coupling", Budget(90, callbacks=1), roll, method=coupled(gx.OptimalTransport()))
+    yield step(
+        "swiss roll, distilling", Budget(140), roll, method=lambda: gx.Distillation(model("roll"))
+    )
+    yield step(
+        "exact coupling", Budget(90, callbacks=1), roll, method=coupled(gx.OptimalTransport())
+    )
     yield step("Sinkhorn coupling", Budget(100, waits=1), roll, method=coupled(gx.Sinkhorn()))
     yield step("sphere", Budget(100), places, space=gx.Sphere())
-    yield step("dict given a set", Budget(130), named, trials, space={"phase": gx.Circle(1)}, cond_space=gx.Set())
+    yield step(
+        "dict given a set",
+        Budget(130),
+        named,
+        trials,
+        space={"phase": gx.Circle(1)},
+        cond_space=gx.Set(),
+    )
     yield step("MNIST", Budget(400), *digits)
     yield step("MNIST, IMM", Budget(450), *digits, method=gx.IMM)
     yield step("MNIST, MeanFlow", Budget(550), *digits, method=gx.MeanFlow)
-    yield step("MNIST, distilling", Budget(650), *digits, method=lambda: gx.Distillation(model("digits")))
+    yield step(
+        "MNIST, distilling", Budget(650), *digits, method=lambda: gx.Distillation(model("digits"))
+    )
 
     def call(name, budget, function, data, method=gx.FlowMatching):
         x, cond = (roll, None) if data == "roll" else (digits[0][:8192], digits[1][:8192])
@@ -129,7 +142,9 @@ def check(name, budget, make):
 def main():
     print("| program | kernels | launches | host waits | host callbacks | memory |")
     print("| --- " * 6 + "|")
-    chosen = [p for p in programs() if not sys.argv[1:] or any(word in p[0] for word in sys.argv[1:])]
+    chosen = [
+        p for p in programs() if not sys.argv[1:] or any(word in p[0] for word in sys.argv[1:])
+    ]
     return int(any([check(*program) for program in chosen]))
 
 

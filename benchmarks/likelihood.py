@@ -55,7 +55,7 @@ def compare(trained, x):
     from . import peers
 
     rows, size = x.shape
-    flow = Flow(trained.field, size)
+    flow = Flow(trained.field, size, space=gx.Real())
     z, x0 = (
         np.asarray(trained.transform.forward(x)),
         np.asarray(flow.source.sample(jax.random.key(2), rows)),

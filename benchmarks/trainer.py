@@ -1,6 +1,8 @@
 """What the Trainer adds to a step, once it is compiled."""
 
+import functools
 import itertools
+import multiprocessing
 import re
 import tempfile
 import time
@@ -34,8 +36,26 @@ def step_seconds(net, data, key, **options):
     return np.median(np.diff(marks)) / STEPS
 
 
-def resident_megabytes():
-    return int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
+def resident_megabytes(entry="VmRSS"):
+    return int(re.search(rf"{entry}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
+
+
+def peak_over_state(folder, steps):
+    """On a CPU: the process's growth, the caller's model included, with a checkpoint each 2 steps."""
+    key, trainer = (
+        jax.random.key(0),
+        gx.Trainer(checkpoint_dir=folder, checkpoint_every=2, progress=False),
+    )
+    before = resident_megabytes()
+
+    def objective(weights, batch, key):
+        return jnp.mean(functools.reduce(jnp.matmul, weights, batch) ** 2)
+
+    weights = [jnp.eye(2020) for _ in range(12)]
+    data = gx.Batches(np.ones((8, 2020), "float32"), 8)
+    result = trainer.train(weights, objective, data, optax.adam(1e-5), steps=steps, key=key)
+    state = sum(leaf.nbytes for leaf in jax.tree.leaves(result.state)) / 1e6
+    return (resident_megabytes("VmHWM") - before) / state
 
 
 def run(options):
@@ -77,3 +97,10 @@ def run(options):
         seconds,
         f"{sizes[0]:.0f} MB at 100,000, {sizes[-1]:.0f} MB at the end",
     )
+    with tempfile.TemporaryDirectory() as folder:
+        for case, steps in ("training", 6), ("resuming", 12):
+            with multiprocessing.get_context("spawn").Pool(1) as fresh:
+                peak = fresh.apply(peak_over_state, (folder, steps))
+            yield Row(
+                f"{case} 49 M parameters with Adam", None, f"peak memory {peak:.1f} times the state"
+            )

@@ -26,7 +26,16 @@ def test_images_from_training_to_densities(key, as_if_on_a_gpu):
     images, labels = gx.datasets.digits()
     net = gx.PatchMixer((8, 8), 32, 1, classes=10, times=2, compute_dtype=jnp.bfloat16, key=key)
     with as_if_on_a_gpu():
-        model = gx.train(images, labels, key=key, net=net, method=gx.IMM(), steps=40, batch_size=32, progress=False)
+        model = gx.train(
+            images,
+            labels,
+            key=key,
+            net=net,
+            method=gx.IMM(),
+            steps=300,
+            batch_size=32,
+            progress=False,
+        )
         samples = model.to_flow().sample(key, cond=labels[:50])
         bits = model.to_flow().bits_per_dim(images[:2], cond=labels[:2], key=key)
     assert np.abs(samples.mean(0) - images.mean(0)).mean() < 20
@@ -72,5 +81,13 @@ def test_a_teacher_is_no_constant_of_the_program(key):
         return original(lowered)
 
     with mock.patch.object(jax.stages.Lowered, "as_text", as_text):
-        gx.train(gx.datasets.moons(key, 4000), key=key, method=gx.Distillation(teacher), steps=1, progress=False)
-    assert 0 < max(sizes) < sum(a.nbytes for a in jax.tree.leaves(eqx.filter(net, eqx.is_array))) / 2
+        gx.train(
+            gx.datasets.moons(key, 4000),
+            key=key,
+            method=gx.Distillation(teacher),
+            steps=1,
+            progress=False,
+        )
+    assert (
+        0 < max(sizes) < sum(a.nbytes for a in jax.tree.leaves(eqx.filter(net, eqx.is_array))) / 2
+    )

@@ -36,7 +36,11 @@ def test_animation_has_a_frame_for_each_stage(key, tmp_path):
 
 
 def test_a_globe_puts_places_where_they_are():
-    flow = gx.ContinuousNormalizingFlow(lambda t, x, cond: np.array([0.0, 0, 1]), 3, space=gx.Sphere())
-    mesh, points = gx.plot.globe(gx.Sphere.from_degrees([30], [-100]), flow, resolution=6).collections
+    flow = gx.ContinuousNormalizingFlow(
+        lambda t, x, cond: np.array([0.0, 0, 1]), 3, space=gx.Sphere()
+    )
+    mesh, points = gx.plot.globe(
+        gx.Sphere.from_degrees([30], [-100]), flow, resolution=6
+    ).collections
     np.testing.assert_allclose(np.degrees(points.get_offsets()), [[-100, 30]])
     assert np.all(np.diff(mesh.get_array(), axis=0) > 0)

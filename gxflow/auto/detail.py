@@ -31,7 +31,11 @@ def with_detail(flow: Any, kept: Dataset, held: Dataset, key: PRNGKeyArray) -> A
         return flow
     share = len(held) / (len(kept) + len(held))
     kept = kept.at_most(_MOST_ROWS)
-    y, *factors = jax.device_get(_embedded(flow.manifold, flow.transform, np.concatenate([kept.arrays["x"], held.arrays["x"]]), key))
+    y, *factors = jax.device_get(
+        _embedded(
+            flow.manifold, flow.transform, np.concatenate([kept.arrays["x"], held.arrays["x"]]), key
+        )
+    )
     ranks, scales, is_flat, stretch = map(np.concatenate, zip(*factors, strict=True))
     rank = round(float(ranks.sum()))
     if rank > _MOST_DIMENSIONS:
@@ -46,7 +50,10 @@ def with_detail(flow: Any, kept: Dataset, held: Dataset, key: PRNGKeyArray) -> A
         detail = Detail(weights, centres.T, directions.T, *variances, *units)
         return replaced(flow, field=replaced(flow.field, detail=detail))
 
-    known, new = Weighted(y[: len(kept)], kept.shares, kept.ess), Weighted(y[len(kept) :], held.shares, held.ess)
+    known, new = (
+        Weighted(y[: len(kept)], kept.shares, kept.ess),
+        Weighted(y[len(kept) :], held.shares, held.ess),
+    )
     levels = kernel_estimate.choose_levels(known, new, rank)
     judges = held.at_most(_JUDGING_ROWS)
     losses = likelihoods(judges, math.prod(flow.shape), key)

@@ -32,7 +32,11 @@ _MIXTURE_NUMBERS = 10_000
 def fit_base(problem: Problem, times: int) -> MixtureField | None:
     """The fit for a field of one or two `times`, if one is likely to help."""
     parts, ess, size = problem.parts, problem.data.ess, math.prod(problem.parts.shape)
-    if isinstance(parts.space, Image | Set) or not parts.space.manifold.is_flat or size > _MOST_DIMENSIONS:
+    if (
+        isinstance(parts.space, Image | Set)
+        or not parts.space.manifold.is_flat
+        or size > _MOST_DIMENSIONS
+    ):
         return None
     regresses = (
         problem.net_cond_shape is not None

@@ -80,7 +80,13 @@ class Clumps:
         order = np.random.default_rng(0).permutation(len(weights))  # equal ones, from everywhere
         kept = order[np.argsort(-weights[order], kind="stable")[:_MOST_CLUMPS]]
         variances = spreads[kept] / rank + self.width**2
-        return Kernels(weights[kept] / weights[kept].sum(), centres[kept], 0 * centres[kept], variances, variances)
+        return Kernels(
+            weights[kept] / weights[kept].sum(),
+            centres[kept],
+            0 * centres[kept],
+            variances,
+            variances,
+        )
 
 
 Levels = dict[Neighbourhoods | Clumps, float]
@@ -107,7 +113,10 @@ def choose_levels(known: Weighted, new: Weighted, rank: int) -> Levels:
         for kind in kinds:
             if kind not in densities:
                 densities[kind] = kind.fit(known, rank).density(new.z, rank) + 1e-30
-        table, shares = np.stack([densities[k] for k in kinds], 1), np.full(len(kinds), 1 / len(kinds))
+        table, shares = (
+            np.stack([densities[k] for k in kinds], 1),
+            np.full(len(kinds), 1 / len(kinds)),
+        )
         for _ in range(200):  # EM
             shares *= new.shares @ (table / (table @ shares)[:, None])
         return new.shares @ np.log(table @ shares), dict(zip(kinds, shares, strict=True))
@@ -116,7 +125,9 @@ def choose_levels(known: Weighted, new: Weighted, rank: int) -> Levels:
     sizes = [size for size in _NEIGHBOURS if size < len(known.z)]
     choices = (stacked([everywhere, *(Neighbourhoods(n, w) for n in sizes)]) for w in _WIDENINGS)
     score, levels = max(choices, key=lambda choice: choice[0])
-    clumped = max((stacked([*levels, Clumps(w)]) for w in _CLUMP_WIDTHS), key=lambda choice: choice[0])
+    clumped = max(
+        (stacked([*levels, Clumps(w)]) for w in _CLUMP_WIDTHS), key=lambda choice: choice[0]
+    )
     levels = clumped[1] if clumped[0] > score + 0.03 else levels
     levels[everywhere] += 2 / new.ess  # new rows may fall where none has yet
     return {kind: share for kind, share in levels.items() if share > 0.02 or kind == everywhere}

@@ -1,8 +1,6 @@
 """The default optimiser: Muon (Jordan et al. 2024) on hidden matrices, and Adam on the rest."""
 
-import collections
 import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -93,7 +91,9 @@ class Muon:
             return MuonState(state.count, layout.pack(state.momentum), layout.pack(state.variance))
 
         def unpack_state(state: MuonState) -> MuonState:
-            return MuonState(state.count, layout.unpack(state.momentum), layout.unpack(state.variance))
+            return MuonState(
+                state.count, layout.unpack(state.momentum), layout.unpack(state.variance)
+            )
 
         return Packing(layout.pack, layout.unpack, pack_state, unpack_state)
 

@@ -47,7 +47,9 @@ def _for_space(space: Space, problem: Problem, method: Method) -> Plan:
     batch_size = 256 if rows < 5000 or method.needs_distances else 512
     if is_accelerated() and rows >= 20_000 and not method.needs_distances:
         # A small net's step is bound by kernel launches, so depth costs and width does not.
-        return Plan(_rounded(steps), 4096, *((int(__import__("os").environ.get("W",96)), 2) if inputs <= 3 else (2 * width, 3)), 0.01, 0.01)
+        return Plan(
+            _rounded(steps), 4096, *((96, 2) if inputs <= 3 else (2 * width, 3)), 0.01, 0.01
+        )
     return Plan(_rounded(steps), batch_size, width, 3, 0.01, 0.01)
 
 

@@ -26,8 +26,12 @@ class Layout:
         leaves, self.structure = jax.tree.flatten(like)
         self.shapes = [leaf.shape for leaf in leaves]
         stacks, vectors = collections.defaultdict(list), collections.defaultdict(list)
-        for index, (leaf, stacked) in enumerate(zip(leaves, jax.tree.leaves(is_stacked), strict=True)):
-            (stacks[leaf.dtype, *sorted(leaf.shape)] if stacked else vectors[leaf.dtype]).append(index)
+        for index, (leaf, stacked) in enumerate(
+            zip(leaves, jax.tree.leaves(is_stacked), strict=True)
+        ):
+            (stacks[leaf.dtype, *sorted(leaf.shape)] if stacked else vectors[leaf.dtype]).append(
+                index
+            )
         self.stacks = list(stacks.values())
         # With like shapes side by side, a net that joins them reads one slice.
         self.vectors = [sorted(group, key=self.shapes.__getitem__) for group in vectors.values()]
@@ -37,7 +41,9 @@ class Layout:
     def pack(self, tree: PyTree[Array]) -> Stacked:
         leaves = self.structure.flatten_up_to(tree)
         stacks: list[Any] = [
-            None if leaves[group[0]] is None else jnp.stack([self._wide(i, leaves[i]) for i in group])
+            None
+            if leaves[group[0]] is None
+            else jnp.stack([self._wide(i, leaves[i]) for i in group])
             for group in self.stacks
         ]
         vectors = [jnp.concatenate([leaves[i].ravel() for i in group]) for group in self.vectors]
@@ -46,7 +52,9 @@ class Layout:
     def unpack(self, stacked: Stacked) -> PyTree[Array]:
         leaves: list[Any] = [None] * len(self.shapes)
         for group, stack in zip(self.stacks, stacked.stacks, strict=True):
-            for index, matrix in zip(group, () if stack is None else jnp.unstack(stack), strict=False):
+            for index, matrix in zip(
+                group, () if stack is None else jnp.unstack(stack), strict=False
+            ):
                 leaves[index] = self._wide(index, matrix)
         for group, vector in zip(self.vectors, stacked.vectors, strict=True):
             edges = np.cumsum([math.prod(self.shapes[index]) for index in group])[:-1]
@@ -65,4 +73,6 @@ def _is_linear(node: Any) -> bool:
 def _widenings(node: Any) -> PyTree[float]:
     """Equinox's layers have their outputs first, and ours last."""
     power = -1 if _is_linear(node) else 1
-    return jax.tree.map(lambda w: (w.shape[1] / w.shape[0]) ** power if w.ndim == 2 and w.size else 1.0, node)
+    return jax.tree.map(
+        lambda w: (w.shape[1] / w.shape[0]) ** power if w.ndim == 2 and w.size else 1.0, node
+    )

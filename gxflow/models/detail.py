@@ -55,9 +55,15 @@ class Detail(Frozen):
         # A list of coordinates, so that each pass over the kernels is one fused loop.
         offsets = list(y[:, None] - self.centres + (1 - at.alpha) * drift)
         lengthwise = sum(r * u for r, u in zip(offsets, self.directions, strict=True))
-        inverse_along, inverse_across = (1 / (at.alpha**2 * v + at.sigma**2) for v in (self.along, self.across))
-        exponents = sum(r**2 for r in offsets) * inverse_across + lengthwise**2 * (inverse_along - inverse_across)
-        heights = self.weights * jnp.sqrt(inverse_along) * jnp.sqrt(inverse_across) ** (self.rank - 1)
+        inverse_along, inverse_across = (
+            1 / (at.alpha**2 * v + at.sigma**2) for v in (self.along, self.across)
+        )
+        exponents = sum(r**2 for r in offsets) * inverse_across + lengthwise**2 * (
+            inverse_along - inverse_across
+        )
+        heights = (
+            self.weights * jnp.sqrt(inverse_along) * jnp.sqrt(inverse_across) ** (self.rank - 1)
+        )
         shares = heights * jnp.exp((jax.lax.stop_gradient(jnp.min(exponents)) - exponents) / 2)
         rate_along, rate_across = (
             (at.d_alpha * at.alpha * v + at.d_sigma * at.sigma) * inverse

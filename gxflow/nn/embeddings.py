@@ -22,8 +22,9 @@ def fourier_features(t: ArrayLike, frequencies: int) -> Float[Array, " 2*frequen
     takes few solver steps. They are constants, so no optimiser can change them.
     """
     t = jnp.asarray(t, jnp.promote_types(jnp.result_type(t), jnp.float32))
-    angles = t * (np.pi / 2 * np.arange(1, frequencies + 1)).astype(t.dtype)
-    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)])
+    # A cosine is a sine a quarter turn on, which spares joining the two.
+    turns, phases = np.tile(np.arange(1, frequencies + 1), 2), np.repeat([0, 1], frequencies)
+    return jnp.sin(np.pi / 2 * (t * turns.astype(t.dtype) + phases.astype(t.dtype)))
 
 
 @register

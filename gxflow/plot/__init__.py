@@ -4,4 +4,15 @@ from .figures import corner, density, loss, path, samples, snapshots
 from .globe import globe
 from .images import Animation, grid, tile
 
-__all__ = ["Animation", "corner", "density", "globe", "grid", "loss", "path", "samples", "snapshots", "tile"]
+__all__ = [
+    "Animation",
+    "corner",
+    "density",
+    "globe",
+    "grid",
+    "loss",
+    "path",
+    "samples",
+    "snapshots",
+    "tile",
+]

@@ -26,16 +26,30 @@ def globe(
     if ax is None:
         ax = plt.figure(figsize=(8, 4.2), layout="constrained").add_subplot(projection="mollweide")
     if model is not None:
-        north, east = np.linspace(-90, 90, resolution + 1), np.linspace(-180, 180, 2 * resolution + 1)
-        centres = Sphere.from_degrees((north[1:] + north[:-1])[:, None] / 2, (east[1:] + east[:-1]) / 2)
+        north, east = (
+            np.linspace(-90, 90, resolution + 1),
+            np.linspace(-180, 180, 2 * resolution + 1),
+        )
+        centres = Sphere.from_degrees(
+            (north[1:] + north[:-1])[:, None] / 2, (east[1:] + east[:-1]) / 2
+        )
         log_p = np.asarray(model.log_prob(centres, cond=cond))
         floor = max(np.nanmin(log_p), np.nanmax(log_p) - 10)
-        mesh = ax.pcolormesh(np.radians(east), np.radians(north), log_p, vmin=floor, rasterized=True)
+        mesh = ax.pcolormesh(
+            np.radians(east), np.radians(north), log_p, vmin=floor, rasterized=True
+        )
         plt.colorbar(mesh, ax=ax, shrink=0.6, label="log-density per steradian")
     if x is not None:
         north, east = np.radians(Sphere.to_degrees(x))
         size = float(np.clip(5e3 / len(north), 0.5, 12))
-        ax.scatter(east, north, size, "tab:blue" if model is None else "white", linewidths=0, rasterized=True)
+        ax.scatter(
+            east,
+            north,
+            size,
+            "tab:blue" if model is None else "white",
+            linewidths=0,
+            rasterized=True,
+        )
     ax.set_xticklabels([])
     ax.grid(alpha=0.3)
     return ax

@@ -89,7 +89,9 @@ class Scan(abc.ABC):
         moving, log = self.loop(step, moving, lambda s: (s.step < stop) & (s.streak < STREAK_LIMIT))
         state = eqx.combine(moving, rest)
         arrays = jax.tree.leaves(eqx.filter(unpack(state) if unpack else state, self.changing))
-        return self.devices.constrain(arrays, self.devices.state_layout), self.devices.constrain(log)
+        return self.devices.constrain(arrays, self.devices.state_layout), self.devices.constrain(
+            log
+        )
 
     @abc.abstractmethod
     def loop(self, step: Step, state: TrainState, goes_on: Test) -> tuple[TrainState, Metrics]:
@@ -131,7 +133,9 @@ class WhileScan(Scan):
             return state, {k: log[k].at[index].set(metrics[k]) for k in log}, index + 1
 
         log = {name: jnp.zeros(LONGEST_SCAN, jnp.float32) for name in traced.eval_shape(state)[1]}
-        return jax.lax.while_loop(lambda carry: goes_on(carry[0]), body, (state, log, jnp.int32(0)))[:2]
+        return jax.lax.while_loop(
+            lambda carry: goes_on(carry[0]), body, (state, log, jnp.int32(0))
+        )[:2]
 
     def calls(self, count: int) -> int:
         return 1

@@ -47,7 +47,11 @@ def test_what_counts_as_a_copy_or_a_chain():
     merged = read(X[bootstrap])
     np.testing.assert_array_equal(merged.arrays["x"], X[distinct[np.argsort(first)]])
     np.testing.assert_allclose(merged.weights, counts[np.argsort(first)] / 500)
-    ties = rng.poisson(3, (5000, 2)), np.maximum(rng.normal(size=5000), 0), rng.normal(size=5000).round(2)
+    ties = (
+        rng.poisson(3, (5000, 2)),
+        np.maximum(rng.normal(size=5000), 0),
+        rng.normal(size=5000).round(2),
+    )
     assert [len(read(x)) for x in ties] == [5000] * 3
     groups = np.repeat(9 * rng.normal(size=(25, 2)), 200, 0) + rng.normal(size=(5000, 2))
     ordered = groups, np.sort(groups[:, 0]), groups[np.argsort(groups[:, 0])]
@@ -69,7 +73,9 @@ def test_shrinkage_spares_a_strong_correlation():
 
 def test_a_flow_map_does_not_copy_few_rows(key):
     samples = train(X[:29], method=gx.IMM(), steps=600).sample(key, 1000)
-    assert cdist(samples, X[:29]).min(1).mean() == pytest.approx(cdist(TEST, X[:29]).min(1).mean(), rel=0.1)
+    assert cdist(samples, X[:29]).min(1).mean() == pytest.approx(
+        cdist(TEST, X[:29]).min(1).mean(), rel=0.1
+    )
 
 
 def test_importance_weights_give_the_target():
@@ -85,12 +91,19 @@ def test_weights_reach_a_flow_map_and_a_tables_categories(key):
     frame["w"] = np.where(frame["kind"] == "a", 3, 1) * np.exp(frame["size"] / 2)
     samples = train(frame, weights="w", method=gx.MeanFlow(), steps=300).sample(key, 4000)
     assert list(samples) == ["kind", "size"]
-    np.testing.assert_allclose([np.mean(samples["kind"] == "a"), samples["size"].mean()], [0.75, 0.5], atol=0.07)
+    np.testing.assert_allclose(
+        [np.mean(samples["kind"] == "a"), samples["size"].mean()], [0.75, 0.5], atol=0.07
+    )
 
 
 @pytest.mark.parametrize(
     ("weights", "message"),
-    [([1, -1, 1], "-1.0 at row 1"), ([1, 1, np.nan], "nan at row 2"), ([0, 0, 0], "all zero"), ([1, 1], "3 rows")],
+    [
+        ([1, -1, 1], "-1.0 at row 1"),
+        ([1, 1, np.nan], "nan at row 2"),
+        ([0, 0, 0], "all zero"),
+        ([1, 1], "3 rows"),
+    ],
 )
 @pytest.mark.parametrize("as_given", [np.asarray, pd.DataFrame])
 def test_bad_weights_are_named(weights, message, as_given):
@@ -104,7 +117,9 @@ def test_a_condition_that_tells_nothing_has_no_effect_and_far_ones_warn(key):
     flow = train(cond["signal"] + 0.3 * rng.normal(size=2000), cond, steps=200)
     usual = flow.sample(key, 1000, cond={"signal": 0.5, "jitter": 1.0})
     with pytest.warns(RuntimeWarning, match="Column 'jitter' of the condition is 1.003"):
-        np.testing.assert_allclose(flow.sample(key, 1000, cond={"signal": 0.5, "jitter": 1.003}), usual, atol=0.01)
+        np.testing.assert_allclose(
+            flow.sample(key, 1000, cond={"signal": 0.5, "jitter": 1.003}), usual, atol=0.01
+        )
     with pytest.warns(RuntimeWarning, match="Column 'signal'"):
         flow.sample(key, 1000, cond={"signal": 50.0, "jitter": 1.0})
 

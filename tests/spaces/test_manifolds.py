@@ -34,7 +34,12 @@ def test_exp_undoes_log_and_projections_agree(key, space, shape):
         x, y = m.sample_noise(key, (2, 200, *shape))
         v, w = m.log(x, y), jax.random.normal(key, x.shape)
         slope = jax.jvp(m.project, (x,), (w,))[1]
-        return m.embed(m.exp(x, v)) - m.embed(y), m.tangent(x, v) - v, m.project(x) - x, slope - m.tangent(x, w)
+        return (
+            m.embed(m.exp(x, v)) - m.embed(y),
+            m.tangent(x, v) - v,
+            m.project(x) - x,
+            slope - m.tangent(x, w),
+        )
 
     for gap in gaps():
         np.testing.assert_allclose(gap, 0, atol=1e-4)
@@ -45,7 +50,9 @@ def test_rotations_match_scipy():
     x, y, space = a.as_matrix(), b.as_matrix(), gx.Rotations()
     turn = a.inv() * b
     halfway = (a * Rotation.from_rotvec(turn.as_rotvec() / 2)).as_matrix()
-    np.testing.assert_allclose(jax.jit(lambda: space.exp(x, space.log(x, y) / 2))(), halfway, atol=1e-5)
+    np.testing.assert_allclose(
+        jax.jit(lambda: space.exp(x, space.log(x, y) / 2))(), halfway, atol=1e-5
+    )
     np.testing.assert_allclose(space.squared_distance(x, y), turn.magnitude() ** 2, atol=2e-3)
 
 
@@ -71,7 +78,9 @@ def test_antipodal_and_equal_pairs_give_a_finite_loss_and_gradient(key, space, x
 def test_a_pull_towards_the_pole_has_its_closed_form_density(key, divergence):
     # The height is tanh(artanh(z0) + t), and z0 is uniform.
     pole = jnp.array([0.0, 0, 1])
-    flow = gx.ContinuousNormalizingFlow(lambda t, x, cond: pole, 3, space=gx.Sphere(), divergence=divergence)
+    flow = gx.ContinuousNormalizingFlow(
+        lambda t, x, cond: pole, 3, space=gx.Sphere(), divergence=divergence
+    )
     xs, log_ps = flow.trajectory(flow.source.sample(key, 50), [0.5, 1], key=key)
     t, height = np.array([0.5, 1]), np.asarray(xs[..., 2])
     expected = -2 * np.log(np.cosh(t) - height * np.sinh(t)) - np.log(4 * np.pi)
@@ -118,7 +127,10 @@ def test_degrees_across_the_seam_under_labels_and_guidance(key, tmp_path):
     degrees = np.degrees(np.random.default_rng(0).vonmises(np.pi * labels, 8)) % 360
     gx.save(tmp_path / "m", train(degrees, labels, space=gx.Circle(360), steps=600))
     flow, grid = gx.load(tmp_path / "m"), np.arange(360.0)
-    log_p, truth = flow.log_prob(grid, cond=0), stats.vonmises.pdf(np.radians(grid), 8) * np.pi / 180
+    log_p, truth = (
+        flow.log_prob(grid, cond=0),
+        stats.vonmises.pdf(np.radians(grid), 8) * np.pi / 180,
+    )
     assert np.exp(log_p).sum() == pytest.approx(1, abs=0.005)
     assert truth @ (np.log(truth) - log_p) < 0.02
     np.testing.assert_allclose(flow.log_prob(grid - 720, cond=0), log_p, atol=0.01)
@@ -131,7 +143,9 @@ def test_rotations_are_learnt_with_respect_to_their_volume(key):
     quaternions = stats.vonmises_fisher([0, 1, 0, 0], 20)  # around a half turn
     q = quaternions.rvs(6300, random_state=0)
     x = Rotation.from_quat(q).as_matrix()
-    flow = train(x[300:], space=gx.Rotations(), steps=800, net=gx.TimeDependentResNet((3, 3), key=key))
+    flow = train(
+        x[300:], space=gx.Rotations(), steps=800, net=gx.TimeDependentResNet((3, 3), key=key)
+    )
     truth = np.log((quaternions.pdf(q[:300]) + quaternions.pdf(-q[:300])) / 8)
     assert np.mean(truth - flow.log_prob(x[:300])) == pytest.approx(0.02, abs=0.06)
     samples = np.asarray(flow.sample(key, 300))
@@ -159,16 +173,23 @@ def test_a_dict_with_bounds_and_an_angle_given_a_dict(key, tmp_path):
     shift, hour = rng.normal(size=6500), rng.uniform(0, 24, 6500)
     x = {"mass": rng.lognormal(shift, 0.5), "phase": rng.vonmises(hour * np.pi / 12, 4)}
     cond = {"shift": shift, "hour": hour}
-    spaces = {"space": {"mass": gx.Real(low=0), "phase": gx.Circle()}, "cond_space": {"hour": gx.Circle(24)}}
+    spaces = {
+        "space": {"mass": gx.Real(low=0), "phase": gx.Circle()},
+        "cond_space": {"hour": gx.Circle(24)},
+    }
     gx.save(tmp_path / "m", train(x, cond, steps=800, **spaces))
     flow = gx.load(tmp_path / "m")
     seen = {"shift": 0.0, "hour": 23.9}
     samples, log_p = jax.jit(lambda: flow.sample_and_log_prob(key, 1000, cond=seen))()
     assert samples["mass"].min() > 0
     np.testing.assert_allclose(flow.log_prob(samples, cond=seen), log_p, atol=0.01)
-    truth = stats.lognorm.logpdf(samples["mass"], 0.5) + stats.vonmises.logpdf(samples["phase"], 4, 23.9 * np.pi / 12)
+    truth = stats.lognorm.logpdf(samples["mass"], 0.5) + stats.vonmises.logpdf(
+        samples["phase"], 4, 23.9 * np.pi / 12
+    )
     assert np.mean(log_p - truth) == pytest.approx(0, abs=0.06)
-    exported = gx.export_log_prob(flow).call(samples, {k: np.full(1000, v, "f4") for k, v in seen.items()})
+    exported = gx.export_log_prob(flow).call(
+        samples, {k: np.full(1000, v, "f4") for k, v in seen.items()}
+    )
     np.testing.assert_allclose(exported, log_p, atol=0.01)
     with pytest.raises(ValueError, match="lacks the entry 'phase'"):
         flow.log_prob({"mass": 1.0}, cond=seen)
@@ -181,12 +202,18 @@ def test_fine_detail_is_resolved_and_normalised(key, space):
     rng = np.random.default_rng(0)
     size, spread = 2 + isinstance(space, gx.Sphere), 0.004
     centres = np.asarray(space.manifold.project(rng.normal(size=(120, size))))
-    x = np.asarray(space.manifold.project(centres[rng.integers(120, size=2600)] + spread * rng.normal(size=(2600, size))))
+    x = np.asarray(
+        space.manifold.project(
+            centres[rng.integers(120, size=2600)] + spread * rng.normal(size=(2600, size))
+        )
+    )
     flow = train(x[100:], space=space, steps=300)
 
     def truth(x):
         squares = np.sum((np.asarray(x)[:, None] - centres) ** 2, -1)
-        return special.logsumexp(-squares / (2 * spread**2), 1) - np.log(120 * 2 * np.pi * spread**2)
+        return special.logsumexp(-squares / (2 * spread**2), 1) - np.log(
+            120 * 2 * np.pi * spread**2
+        )
 
     assert np.mean(truth(x[:100]) - flow.log_prob(x[:100])) == pytest.approx(0.25, abs=0.3)
     assert np.median(truth(flow.sample(key, 100))) > np.median(truth(x[:100])) - 1

@@ -37,9 +37,13 @@ def test_a_series_keeps_its_correlation(key):
 def test_a_sets_density_ignores_the_order_of_its_points(key):
     clouds = 3 * RNG.normal(size=(3000, 1, 2)) + RNG.normal(size=(3000, 6, 2))
     flow = train(clouds, space=gx.Set(), steps=300)
-    np.testing.assert_allclose(flow.log_prob(clouds[:4, ::-1]), flow.log_prob(clouds[:4]), atol=0.01)
+    np.testing.assert_allclose(
+        flow.log_prob(clouds[:4, ::-1]), flow.log_prob(clouds[:4]), atol=0.01
+    )
     samples = flow.sample(key, 500)
-    np.testing.assert_allclose([samples.mean(1).std(), samples.var(1, ddof=1).mean()], [3, 1], rtol=0.15)
+    np.testing.assert_allclose(
+        [samples.mean(1).std(), samples.var(1, ddof=1).mean()], [3, 1], rtol=0.15
+    )
 
 
 def test_sets_of_any_size_as_conditions(key):
@@ -48,7 +52,9 @@ def test_sets_of_any_size_as_conditions(key):
     trials[np.arange(12) >= RNG.integers(1, 13, (6000, 1))] = np.nan
     flow = train(theta, trials, cond_space=gx.Set(), steps=600)
     for count in 2, 10:
-        seen = np.where(np.arange(12) < count, np.linspace(0.5, 1.5, 12) + (-1) ** np.arange(12), np.nan)
+        seen = np.where(
+            np.arange(12) < count, np.linspace(0.5, 1.5, 12) + (-1) ** np.arange(12), np.nan
+        )
         samples = flow.sample(key, 4000, cond=seen)
         expected = np.nansum(seen) / (count + 1), (count + 1) ** -0.5
         np.testing.assert_allclose([samples.mean(), samples.std()], expected, atol=0.1)
