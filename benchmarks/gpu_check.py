@@ -76,21 +76,21 @@ def programs():
         return lambda: gx.FlowMatching(coupling=coupling)
 
     yield step("swiss roll, flow matching", Budget(90), roll)
-    yield step("swiss roll, weighted", Budget(95), roll, weights=RNG.random(len(roll)))
-    yield step("swiss roll, IMM", Budget(130), roll, method=gx.IMM)
-    yield step("swiss roll, MeanFlow", Budget(130), roll, method=gx.MeanFlow)
-    yield step("swiss roll, likelihood", Budget(400, waits=4), roll, method=gx.MaximumLikelihood)
+    yield step("swiss roll, weighted", Budget(100), roll, weights=RNG.random(len(roll)))
+    yield step("swiss roll, IMM", Budget(110), roll, method=gx.IMM)
+    yield step("swiss roll, MeanFlow", Budget(110), roll, method=gx.MeanFlow)
+    yield step("swiss roll, likelihood", Budget(120, waits=3), roll, method=gx.MaximumLikelihood)
     yield step(
-        "swiss roll, distilling", Budget(140), roll, method=lambda: gx.Distillation(model("roll"))
+        "swiss roll, distilling", Budget(120), roll, method=lambda: gx.Distillation(model("roll"))
     )
     yield step(
-        "exact coupling", Budget(90, callbacks=1), roll, method=coupled(gx.OptimalTransport())
+        "exact coupling", Budget(100, callbacks=1), roll, method=coupled(gx.OptimalTransport())
     )
-    yield step("Sinkhorn coupling", Budget(100, waits=1), roll, method=coupled(gx.Sinkhorn()))
+    yield step("Sinkhorn coupling", Budget(110, waits=1), roll, method=coupled(gx.Sinkhorn()))
     yield step("sphere", Budget(100), places, space=gx.Sphere())
     yield step(
         "dict given a set",
-        Budget(130),
+        Budget(160),
         named,
         trials,
         space={"phase": gx.Circle(1)},
@@ -98,9 +98,9 @@ def programs():
     )
     yield step("MNIST", Budget(400), *digits)
     yield step("MNIST, IMM", Budget(450), *digits, method=gx.IMM)
-    yield step("MNIST, MeanFlow", Budget(550), *digits, method=gx.MeanFlow)
+    yield step("MNIST, MeanFlow", Budget(450), *digits, method=gx.MeanFlow)
     yield step(
-        "MNIST, distilling", Budget(650), *digits, method=lambda: gx.Distillation(model("digits"))
+        "MNIST, distilling", Budget(500), *digits, method=lambda: gx.Distillation(model("digits"))
     )
 
     def call(name, budget, function, data, method=gx.FlowMatching):
@@ -118,10 +118,10 @@ def programs():
         return eqx.filter_grad(lambda flow: log_prob(flow, x, cond, key).mean())(flow)
 
     for data, name, scale in (("roll", "swiss roll", 1), ("digits", "MNIST", 4)):
-        yield call(f"sample: {name}", Budget(40 * scale, waits=2), sample, data)
+        yield call(f"sample: {name}", Budget(40 * scale, waits=1), sample, data)
         yield call(f"two jumps: {name}", Budget(40 * scale), sample, data, gx.IMM)
-        yield call(f"log_prob: {name}", Budget(60 * scale, waits=2), log_prob, data)
-        yield call(f"its gradient: {name}", Budget(200 * scale, waits=4), gradient, data)
+        yield call(f"log_prob: {name}", Budget(60 * scale, waits=1), log_prob, data)
+        yield call(f"its gradient: {name}", Budget(150 * scale, waits=3), gradient, data)
 
 
 def faults(report, budget):

@@ -6,6 +6,7 @@ It shows kernels, loops and memory. It cannot show times or what autotuning woul
 import os
 import re
 from typing import NamedTuple
+from unittest import mock
 
 os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
 
@@ -58,7 +59,9 @@ def inspect(function, *arguments, donate=()):
     place = jax.NamedSharding(jax.sharding.Mesh(np.array(found.devices), "card"), jax.P())
     types = jax.tree.map(jax.typeof, arguments)
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=place), types)
-    lowered = jax.jit(function, donate_argnums=donate).lower(*shapes)
+    # A host callback cannot be lowered without a card, so it is counted and left out.
+    with mock.patch.object(jax, "pure_callback", side_effect=opaque) as callback:
+        lowered = jax.jit(function, donate_argnums=donate).lower(*shapes)
     compiled = lowered.compile()
     text, memory = compiled.as_text(), compiled.memory_analysis()
     used = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
@@ -79,10 +82,15 @@ def inspect(function, *arguments, donate=()):
         kernels(main),
         launches(main),
         sum(not trips for _, trips in loops) + text.count(" conditional("),
-        len(re.findall(r'custom_call_target="[^"]*callback', text)),
+        callback.call_count,
         (used - memory.alias_size_in_bytes) / 1e9,
         len(lowered.as_text()) / 1e6,
     )
+
+
+def opaque(callback, result, *arguments, **options):
+    zeros = jax.numpy.zeros(result.shape, result.dtype)
+    return jax.lax.optimization_barrier((zeros, arguments))[0]
 
 
 def computations(text):

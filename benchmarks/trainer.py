@@ -41,7 +41,7 @@ def resident_megabytes(entry="VmRSS"):
 
 
 def peak_over_state(folder, steps):
-    """On a CPU: the process's growth, the caller's model included, with a checkpoint each 2 steps."""
+    """On a CPU: the process's growth, the caller's model included, with frequent checkpoints."""
     key, trainer = (
         jax.random.key(0),
         gx.Trainer(checkpoint_dir=folder, checkpoint_every=2, progress=False),

@@ -200,8 +200,8 @@ def _assignment(
         # Scaling one side does not change the best pairs either.
         scale = np.sqrt(x1.var(0).sum() / (x0.var(0).sum() or 1)) or 1
         cost = _squared_distances(x1, scale * x0)
-    cost = _with_conditions(np.asarray(cost, float), cond, np)
-    return (offset + linear_sum_assignment(_with_head_start(cost))[1]).astype(np.int32)
+    costs = _with_conditions(np.asarray(cost, float), cond, np)
+    return (offset + linear_sum_assignment(_with_head_start(costs))[1]).astype(np.int32)
 
 
 def _with_head_start(cost: np.ndarray) -> np.ndarray:

@@ -32,7 +32,7 @@ _MARK = 7919  # a prime that tells the axis of rows from a net's own
 class Rows(eqx.Module):
     """Rows of input, each with a key. Any from `count` on are padding."""
 
-    x: Array | None
+    x: Any  # an array, or None for a call that draws its own
     cond: Array | None
     keys: PRNGKeyArray
     count: Int[Array, ""] | None

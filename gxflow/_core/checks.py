@@ -67,7 +67,7 @@ def as_numbers(value: Any, name: str, *, keep_on_device: bool = False) -> Any:
     if keep_on_device and isinstance(value, jax.Array) and is_accelerated():
         return value
     if np.ma.is_masked(value):  # what lies under a mask is a placeholder, such as -9999
-        value = value.astype(float).filled(np.nan)
+        value = np.ma.filled(value.astype(float), np.nan)
     try:
         array = np.asarray(value)
     except ValueError as error:

@@ -38,7 +38,7 @@ def array_problem(
     *,
     space: SpaceLike,
     cond_space: SpaceLike,
-    bounds: Bounds | None,
+    bounds: Any,
     embedding: Callable | None,
     label_dropout: float | None,
 ) -> Problem:
@@ -56,9 +56,9 @@ def array_problem(
     elif cond_space is not None:
         raise ValueError("`cond_space` describes `cond`, which is missing. Pass both or neither.")
     arrays = _checked_arrays(x, space, cond, cond_space, source, method)
-    classes = _count_classes(cond) if has_labels else None
+    classes = _count_classes(arrays["cond"]) if has_labels else None
     if has_labels:
-        arrays["cond"] = cond.reshape(-1).astype(np.int32)
+        arrays["cond"] = arrays["cond"].reshape(-1).astype(np.int32)
     data = Dataset.of(arrays, weights)
 
     if source is not None and not isinstance(source, ProbabilityDistribution):
@@ -77,7 +77,7 @@ def array_problem(
     parts = parts._replace(classes=classes, label_dropout=label_dropout)
     if isinstance(cond_space, Space) and not has_labels:
         encoder = _encoder(data, cond_space, embedding, key)
-        parts = parts._replace(encoder=encoder, cond_shape=cond.shape[1:])
+        parts = parts._replace(encoder=encoder, cond_shape=arrays["cond"].shape[1:])
     elif embedding is not None:
         raise ValueError("`embedding` reads real conditions: pass `cond` as floats.")
     return Problem(data, parts)

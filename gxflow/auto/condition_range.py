@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -61,7 +62,7 @@ def fit_range(
 
 
 @eqx.filter_jit
-def _widened(transform: Transform, extremes: jax.Array) -> jax.Array:
+def _widened(transform: Transform, extremes: Any) -> jax.Array:
     z = transform.forward(extremes)
     return transform.inverse(z + _MARGIN * (z - z[::-1]))
 

@@ -85,7 +85,7 @@ def distill_density(
         _new_net(flow, plan, kept[1], net_key),
         objective,
         Batches(data, plan.batch_size),
-        Muon(plan.muon_rate, plan.adam_rate, steps),
+        Muon(plan.muon_rate, plan.adam_rate, steps),  # pyright: ignore[reportArgumentType]
         steps=steps,
         key=train_key,
     )

@@ -17,6 +17,7 @@ from ..models.fields import NetField
 from ..spaces.base import Manifold
 from ..spaces.product import ProductManifold, split
 from ..spaces.structured import Set
+from ..spaces.transforms import Transform
 from . import kernel_estimate
 from .dataset import Dataset
 from .gaussians import Weighted
@@ -45,9 +46,9 @@ def with_detail(flow: Any, kept: Dataset, held: Dataset, key: PRNGKeyArray) -> A
         return flow
 
     def ending_on(rows: Weighted) -> ContinuousNormalizingFlow:
-        weights, centres, directions, *variances = kernel_estimate.fit(rows, rank, levels)
+        weights, centres, directions, along, across = kernel_estimate.fit(rows, rank, levels)
         units = scales, is_flat, stretch.reshape(flow.shape), rank
-        detail = Detail(weights, centres.T, directions.T, *variances, *units)
+        detail = Detail(weights, centres.T, directions.T, along, across, *units)
         return replaced(flow, field=replaced(flow.field, detail=detail))
 
     known, new = (
@@ -82,7 +83,7 @@ def _can_take_detail(flow: Any) -> bool:
 
 
 @eqx.filter_jit
-def _embedded(manifold: Manifold, transform: Any, x: Array, key: PRNGKeyArray) -> tuple:
+def _embedded(manifold: Manifold, transform: Transform, x: Any, key: PRNGKeyArray) -> tuple:
     """The points' embeddings, then the measures of each factor of the manifold."""
     z = manifold.project(transform.forward(x.astype(float), key))
     factors: Any = [(manifold, z)]
@@ -114,6 +115,6 @@ def _measures(manifold: Manifold, z: Array) -> tuple[Array, Array, Array, Array]
 
 def _jittered(z: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "n d"]:
     """Rounded columns spread over their usual gap, so that rounding does not pass for detail."""
-    gaps = [np.diff(np.unique(column)) for column in z.T]
+    gaps = [np.diff(np.unique(column)).astype(float) for column in z.T]
     widths = [np.median(gap) if 0 < len(gap) < len(z) / 4 else 0 for gap in gaps]
     return z + widths * np.random.default_rng(0).uniform(-0.5, 0.5, z.shape)

@@ -57,12 +57,12 @@ def fit_base(problem: Problem, times: int) -> MixtureField | None:
         mean, fitted, covariance = gaussians.regress(rows, cond if regresses else cond[:, :0])
         mixture = Mixture(np.ones(1), mean[None], *np.linalg.eigh(covariance[None]))
         slopes = fitted @ np.eye(size)[varies] if regresses else None
-    weights, *others = _with_constants(mixture, varies)
-    return MixtureField(np.log(weights), *others, slopes)
+    weights, means, variances, axes = _with_constants(mixture, varies)
+    return MixtureField(np.log(weights), means, variances, axes, slopes)
 
 
 def _encoded(parts: Parts, data: Dataset) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Flat rows of the samples in the field's units, their codes, and which numbers are modelled."""
+    """Flat samples in the field's units, their codes, and which numbers are modelled."""
     found = _encode(parts.transform, parts.encoder, parts.active, data.arrays)
     z, cond, active = (np.asarray(a).reshape(len(data), -1) for a in found)
     return z.astype(float), cond.astype(float), active

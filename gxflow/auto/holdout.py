@@ -152,7 +152,7 @@ def _neighbour_distances(held: Dataset, key: PRNGKeyArray) -> RowLosses:
 
 
 @eqx.filter_jit
-def _log_distances(model: FlowMap, samples: Array, held: Array, key: PRNGKeyArray) -> Array:
+def _log_distances(model: FlowMap, samples: Array, held: Any, key: PRNGKeyArray) -> Array:
     ours, theirs = (_features(model, x, key) for x in (samples, held))
     nearest = -jax.lax.top_k(-jnp.sum((ours - theirs) ** 2, -1).T, _NEIGHBOURS)[0]
     return math.prod(model.shape) / 2 * jnp.log(nearest + 1e-12).mean(1)
@@ -178,7 +178,7 @@ class _Copying:
 
 
 @eqx.filter_jit
-def _copied(model: FlowMap, x: Array, kept: Array, key: PRNGKeyArray) -> Array:
+def _copied(model: FlowMap, x: Any, kept: Array, key: PRNGKeyArray) -> Array:
     """The share of rows whose nearest training row is far nearer than the next."""
     a, b = _features(model, x, key), _features(model, kept, key)
     nearest = -jax.lax.top_k(

@@ -100,7 +100,7 @@ def has_fine_detail(z: Float[np.ndarray, "n d"], rank: int) -> bool:
     near, far = 3, max(len(z) // 200, 24)
     if len(z) < 10 * far:
         return False
-    distances = KDTree(z).query(z[:: 1 + len(z) // 1000], [near + 1, far + 1])[0]
+    distances = np.take(KDTree(z).query(z[:: 1 + len(z) // 1000], far + 1)[0], [near, far], 1)
     gap = rank * np.diff(np.log(distances)).mean() - np.sum(1 / np.arange(near, far))
     return bool(gap > _TEST_NATS * max(rank / 2, 1))
 
@@ -119,7 +119,7 @@ def choose_levels(known: Weighted, new: Weighted, rank: int) -> Levels:
         )
         for _ in range(200):  # EM
             shares *= new.shares @ (table / (table @ shares)[:, None])
-        return new.shares @ np.log(table @ shares), dict(zip(kinds, shares, strict=True))
+        return float(new.shares @ np.log(table @ shares)), dict(zip(kinds, shares, strict=True))
 
     everywhere = Neighbourhoods(2**31, 1.5)
     sizes = [size for size in _NEIGHBOURS if size < len(known.z)]

@@ -51,7 +51,7 @@ def distill(
     """A flow map that follows a trained flow in a few steps. The arguments are as for `reflow`."""
     pair_key, train_key = jax.random.split(as_key(key))
     x0, x1, cond = own_pairs(flow, pair_key, n, cond)
-    method = Distillation(flow)
+    method = Distillation(flow)  # pyright: ignore[reportCallIssue]
     source = x0 if method.needs_pairs else None
     return train(x1, cond, key=train_key, method=method, source=source, **options)
 

@@ -63,7 +63,7 @@ def train(
     accumulate: int = 1,
     frozen: Callable[[Any], Any] | None = None,
     callbacks: Sequence[Callback] = (),
-    devices: Sequence[jax.Device] | None = None,
+    devices: Sequence[Any] | None = None,
     mesh: jax.sharding.Mesh | None = None,
     checkpoint_dir: PathLike | None = None,
     restart: bool = False,
@@ -186,7 +186,9 @@ def train(
         kept, held = split(problem.data, model, split_key)
         # The EMA and the validation follow the planned steps, so that extending a run keeps them.
         sizes = plan.steps, max(batch_size // accumulate, 1)
-        validation = held and holdout.validation(kept, held, model, method, *sizes, noise_key)
+        validation = None
+        if held is not None:
+            validation = holdout.validation(kept, held, model, method, *sizes, noise_key)
         try:
             result = trainer.train(
                 model,
@@ -198,14 +200,14 @@ def train(
                 average=max(1 - 25 / plan.steps, 0.5),
                 accumulate=accumulate,
                 frozen=frozen,
-                validation=validation or None,
+                validation=validation,
                 callbacks=callbacks,
                 settings={"method": type(method).__name__, "plan": dataclasses.asdict(plan)},
             )
         except (Interrupted, NonFiniteError) as stop:
             stop.result = dataclasses.replace(stop.result, model=problem.finish(stop.result.model))
             raise
-        if held and is_new:
+        if is_new and held is not None:
             return problem.finish(with_detail(result.model, kept, held, noise_key))
         return problem.finish(result.model)
 

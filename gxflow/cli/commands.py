@@ -15,9 +15,8 @@ import gxflow as gx
 
 from ..models.base import GenerativeModel
 from ..storage.files import atomic_write
-from . import files
+from . import METHODS, files
 from .files import COND_NAMES, DATA_NAMES
-from .main import METHODS
 
 _CACHE_BYTES = 2**29
 

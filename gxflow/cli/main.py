@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-#: Each method's name on the command line, and its public class.
-METHODS = {"flow-matching": "FlowMatching", "imm": "IMM", "meanflow": "MeanFlow"}
+from . import METHODS
+
 _USER_ERRORS = (
     ValueError,
     TypeError,

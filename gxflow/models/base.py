@@ -185,7 +185,7 @@ class GenerativeModel(ProbabilityDistribution):
     def log_prob_from(
         self, start: Array, z: Array, log_determinant: Array, cond: Array | None
     ) -> Float[Array, ""]:
-        """The log-density in the user's units at `z`, where `start` is carried with this stretch."""
+        """The log-density in the user's units at `z`, by the change of variables from `start`."""
         manifold = self.manifold
         start, z = manifold.project(start), manifold.project(z)
         # For a number that is not modelled, this cancels the standard normal source's term.

@@ -59,7 +59,7 @@ class FunctionField(AbstractField):
     def velocity_and_divergence(self, t: Array, x: Array, code: Code) -> Traced:
         if not (self.manifold.is_flat and (factors := _factors_of(self.function))):
             return super().velocity_and_divergence(t, x, code)
-        return factored_trace(*factors(t, x, code.value), x, jnp.ones(x.size, x.dtype))
+        return factored_trace(factors(t, x, code.value), x, jnp.ones(x.size, x.dtype))
 
 
 @register
@@ -99,7 +99,7 @@ class NetField(AbstractField):
             return super().velocity_and_divergence(t, x, code)
         if factors := _factors_of(self.net):
             inputs, active = self._inputs(t, x, code, t), code.masked(jnp.ones_like(x), 0).ravel()
-            output, trace = factored_trace(*factors(*inputs), inputs[1], active)
+            output, trace = factored_trace(factors(*inputs), inputs[1], active)
             output, trace = code.masked(output, 0), self._input_scale(t) * trace
         else:
             output, trace, _ = ExactDivergence()(lambda x: self.output(t, x, code, t), x, None)
@@ -183,7 +183,7 @@ def net_field(
 
 
 def _factors_of(net: Any) -> Callable | None:
-    """A net's `affine_factors` method, unless a subclass has since changed what the net computes."""
+    """A net's `affine_factors` method, unless a subclass has changed what the net computes."""
     for cls in type(net).__mro__:
         if "__call__" in vars(cls):
             return net.affine_factors if "affine_factors" in vars(cls) else None

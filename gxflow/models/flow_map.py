@@ -140,6 +140,8 @@ class FlowMap(GenerativeModel):
     def to_flow(self, *, divergence: Divergence | None = None) -> ContinuousNormalizingFlow:
         """The continuous flow of the instantaneous field, on the same weights."""
         solver = solver_defaults(self.space, self.shape)
+        if divergence is not None:
+            solver["divergence"] = divergence
         return ContinuousNormalizingFlow(
             self.field,
             self.shape,
@@ -150,7 +152,7 @@ class FlowMap(GenerativeModel):
             source=self.explicit_source,
             transform=self.transform,
             path=self.path if self.has_score else None,
-            **solver | ({"divergence": divergence} if divergence else {}),
+            **solver,
         )
 
 

@@ -34,7 +34,7 @@ class MixtureField(Frozen):
     slopes: Float[Array, "c d"] | None = eqx.field(default=None, converter=_optional_floats)
 
     def __call__(self, at: Coefficients, x: Array, cond: Array | None, active: Array) -> Traced:
-        """The velocity and its divergence. Numbers that are not `active` must be standard normal."""
+        """The velocity and its divergence. The numbers not `active` must be standard normal."""
         with precision.full():  # narrow components magnify the rounding of an offset
             shift = self._shift(x, cond)
             centres = jnp.einsum("kde,kd->ek", self.axes, self.means)

@@ -30,7 +30,7 @@ class Dense(eqx.Module):
 
 
 def products(x: Float[Array, " inputs"], weights: list[Array]) -> list[Array]:
-    """`x @ weight` for weights of one shape. A GPU does them as one product, which launches fewer kernels."""
+    """`x @ weight` for weights of one shape. On a GPU it is one product, and one kernel."""
     if not is_accelerated():
         return [x @ weight.astype(x.dtype) for weight in weights]
     stack = jnp.concatenate([weight.ravel() for weight in weights]).reshape(-1, *weights[0].shape)

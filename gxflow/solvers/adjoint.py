@@ -100,17 +100,17 @@ def _backward(
         varied, rest = eqx.partition(args, perturbed.args)
 
         def replay(row: Array, index: Array) -> tuple[Array, PyTree, PyTree, Array]:
-            own = jax.tree.map(lambda a: a[row], (varied, rest))
+            own, others = jax.tree.map(lambda a: a[row], (varied, rest))
             slot, kept = _slot(index)
 
             def span(index: Array) -> Array:
                 return steps.times[row, index + jnp.arange(2)]
 
             def advance(index: Array, y: Array) -> Array:
-                return step(weights, y, *own, span(index))
+                return step(weights, y, own, others, span(index))
 
             y = jax.lax.fori_loop(kept, index, advance, steps.states[row, slot])
-            return y, *own, span(index)
+            return y, own, others, span(index)
 
         def undo(carry: tuple) -> tuple:
             left, total, by_y, by_args = carry
@@ -118,7 +118,7 @@ def _backward(
             busy = left > 0
             rows = jnp.where(busy, jnp.arange(width), busy.argmax())
             y, own, others, spans = jax.vmap(replay)(rows, left[rows] - 1)
-            all_rows = jax.vmap(step, (None, 0, 0, 0, 0))
+            all_rows: Callable = jax.vmap(step, (None, 0, 0, 0, 0))
             _, pull = jax.vjp(lambda *inputs: all_rows(*inputs, others, spans), weights, y, own)
             by_weights, earlier, by_own = pull(jnp.where(busy[:, None], by_y, 0))
             total, by_args = jax.tree.map(jnp.add, (total, by_args), (by_weights, by_own))

@@ -107,12 +107,7 @@ def _project(
 
 
 def factored_trace(
-    enter: Callable[[Array], Array],
-    core: Callable[[Array], Any],
-    leave: Callable[[Any], Array],
-    gain: Array,
-    x: Array,
-    active: Array,
+    factors: tuple[Callable, Callable, Callable, Array], x: Array, active: Array
 ) -> Traced:
     """`leave(core(enter(x))) + gain * x`, and its Jacobian's trace over the `active` numbers.
 
@@ -120,7 +115,7 @@ def factored_trace(
     that under `vmap` the two affine ends are worked once for all rows. A trace is cyclic, so it
     can be taken over the core's basis where that is the smaller one.
     """
-    flat = x.ravel()
+    (enter, core, leave, gain), flat = factors, x.ravel()
     h, push_in = jax.linearize(enter, flat)
     inner, push = jax.linearize(core, h)
     output, pull_out = jax.vjp(leave, inner)

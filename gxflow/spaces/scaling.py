@@ -109,7 +109,7 @@ def fit_columns(data: Observations, bounds: Bounds | None = None) -> Transform:
 
 
 def _pooled_spreads(spreads: np.ndarray, rows: int) -> np.ndarray:
-    """James-Stein shrinkage of the log spreads, which matters only for a few rows of like columns."""
+    """James-Stein shrinkage of the log spreads, which matters for a few rows of like columns."""
     logs = np.log(spreads)
     deviations = logs - logs.mean()
     noise = max(logs.size - 1.5, 0) / (2 * (rows - 1)) if logs.size > 2 else 0

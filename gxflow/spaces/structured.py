@@ -102,7 +102,7 @@ class Set(Structured):
     def check_condition(self, x: np.ndarray, name: str) -> None:
         self.check_layout(x, name)
         is_padding = np.isnan(x).reshape(*x.shape[:2], -1).all(-1)
-        if (is_empty := is_padding.all(1)).any():
+        if (is_empty := np.all(is_padding, axis=1)).any():
             raise ValueError(f"The set in row {is_empty.argmax()} of `{name}` is empty. Drop it.")
         check_finite(np.where(np.expand_dims(is_padding, tuple(range(2, x.ndim))), 0, x), name)
         self.element.check(x[~is_padding], name)

@@ -47,7 +47,7 @@ def fingerprint(tree: PyTree) -> Description:
 def _projections(array: np.ndarray) -> list[list[float]]:
     width = math.prod(array.shape[1:])
     columns = array.reshape(-1, width if 0 < width <= _MOST_COLUMNS else 1)
-    columns = columns[:: 1 + array.size // _MOST_NUMBERS].real.astype(float)
+    columns = np.real(columns[:: 1 + array.size // _MOST_NUMBERS]).astype(float)
     if not columns.size:
         return []
     columns = np.nan_to_num(columns, posinf=0, neginf=0)

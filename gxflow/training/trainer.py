@@ -69,7 +69,7 @@ class Trainer:
     keep: int = 3
     restart: bool = False
     resume_anyway: bool = False
-    devices: Sequence[jax.Device] | None = None
+    devices: Sequence[Any] | None = None
     mesh: jax.sharding.Mesh | None = None
     progress: bool = True
 
