@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._core import precision
 from .._core.checks import device_floats
 from .._core.frozen import Frozen
 from ..paths import Coefficients
@@ -73,4 +74,5 @@ class Detail(Frozen):
             at.d_alpha * m + rate_across * r + (rate_along - rate_across) * lengthwise * u
             for m, r, u in zip(drift, offsets, self.directions, strict=True)
         )
-        return jnp.stack([jnp.sum(shares * v) for v in velocities]) / jnp.sum(shares)
+        with precision.full():
+            return jnp.stack(list(velocities)) @ shares / jnp.sum(shares)
