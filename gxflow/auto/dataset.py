@@ -176,7 +176,7 @@ def _chain_structure(x: np.ndarray) -> tuple[int, int]:
     # An ensemble's walkers are interleaved, so each one's next row comes a whole stride later.
     distances = np.array([distance(lag) for lag in range(1, min(_MOST_WALKERS, longest) + 1)])
     stride = 1 + int(np.argmax(distances <= 1.25 * distances.min()))
-    if distance(stride) > 0.6 * distance(4 * stride):
+    if distance(stride) >= 0.6 * distance(4 * stride):
         return 1, 1
     lag = stride
     while lag < longest and distance(lag) < 0.8 * distance(4 * lag):
