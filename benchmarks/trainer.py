@@ -6,6 +6,7 @@ import multiprocessing
 import re
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import jax
@@ -40,7 +41,7 @@ def resident_megabytes(entry="VmRSS"):
     return int(re.search(rf"{entry}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
 
 
-def peak_over_state(folder, steps):
+def peak_over_state(folder, steps, layers):
     """On a CPU: the process's growth, the caller's model included, with frequent checkpoints."""
     key, trainer = (
         jax.random.key(0),
@@ -51,8 +52,9 @@ def peak_over_state(folder, steps):
     def objective(weights, batch, key):
         return jnp.mean(functools.reduce(jnp.matmul, weights, batch) ** 2)
 
-    weights = [jnp.eye(2020) for _ in range(12)]
-    data = gx.Batches(np.ones((8, 2020), "float32"), 8)
+    width = round((49e6 / layers) ** 0.5)
+    weights = [jnp.eye(width) for _ in range(layers)]
+    data = gx.Batches(np.ones((8, width), "float32"), 8)
     result = trainer.train(weights, objective, data, optax.adam(1e-5), steps=steps, key=key)
     state = sum(leaf.nbytes for leaf in jax.tree.leaves(result.state)) / 1e6
     return (resident_megabytes("VmHWM") - before) / state
@@ -97,10 +99,13 @@ def run(options):
         seconds,
         f"{sizes[0]:.0f} MB at 100,000, {sizes[-1]:.0f} MB at the end",
     )
-    with tempfile.TemporaryDirectory() as folder:
-        for case, steps in ("training", 6), ("resuming", 12):
-            with multiprocessing.get_context("spawn").Pool(1) as fresh:
-                peak = fresh.apply(peak_over_state, (folder, steps))
-            yield Row(
-                f"{case} 49 M parameters with Adam", None, f"peak memory {peak:.1f} times the state"
-            )
+    for layers in 3, 12:
+        with tempfile.TemporaryDirectory() as folder:
+            peaks = [in_new_process(peak_over_state, folder, steps, layers) for steps in (6, 12)]
+        memory = "peak memory {:.1f} times the state; {:.1f} on resuming".format(*peaks)
+        yield Row(f"Adam on 49 M parameters in {layers} matrices", None, memory)
+
+
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()

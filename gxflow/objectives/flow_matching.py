@@ -27,8 +27,8 @@ class FlowMatching(Method):
         path: By default the model's, or else `ConditionalOptimalTransport()`.
         coupling: How source samples are paired with data.
         crowding: Times are `u^(1 / crowding)` for stratified `u`, so above 1 they crowd towards
-            the data, where a density's detail is. By default 2, or 1 for images and for
-            pairs that are not independent.
+            the data, where a density's detail is. By default 2; 3 for up to three numbers; 1 for
+            images and for pairs that are not independent.
         pool: Average each target over the rows of the batch that could have led
             to the same `xt`. The gradient keeps its mean and loses most of its noise.
         time_distribution: Where the times come from, in place of `crowding`.
@@ -67,8 +67,9 @@ class FlowMatching(Method):
         if self.needs_pairs and "x0" not in batch:
             raise ValueError('Paired() needs each row\'s source sample in batch["x0"].')
         ends = ends._replace(x0=self.coupling.on(manifold).pair(pair_key, *ends))
-        crowded = not self.needs_distances and math.prod(model.shape) <= _LARGEST_CROWDED
-        times = self.time_distribution or UniformTimes(self.crowding or 1 + crowded)
+        size = math.prod(model.shape)
+        crowding = 1 if self.needs_distances or size > _LARGEST_CROWDED else 2 if size > 3 else 3
+        times = self.time_distribution or UniformTimes(self.crowding or crowding)
         t = times.sample(time_key, len(ends.x1))
         independent = not self.needs_distances and has_independent_noise(model, batch)
         noise = path.draw(noise_key, ends.x0, ends.x1, independent=independent)

@@ -45,7 +45,7 @@ def load(path: PathLike, *, like: PyTree = None) -> Any:
         return trees.rebuild(description, arrays, {})
     named: dict[str, list] = {}
     whole = _class_of(trees.describe(like, named)) == _class_of(description)
-    filled = trees.fill(like, arrays) if whole else None
+    filled = trees.fill(like, dict(arrays)) if whole else None
     extra = {}
     for name, items in named.items():
         # Lambdas share a name, so only their order tells them apart.

@@ -48,7 +48,7 @@ def arrays_of(tree: PyTree) -> dict[str, np.ndarray]:
 
 
 def fill(like: PyTree, arrays: dict[str, np.ndarray]) -> PyTree:
-    """`like`, with its arrays replaced by those of the same names."""
+    """`like`, with its arrays replaced by those of the same names, which are used up one by one."""
     expected = {name: array.shape for name, array in leaves_of(like).items()}
     found = {name: array.shape for name, array in arrays.items()}
     for name in sorted(expected.keys() | found.keys()):
@@ -59,9 +59,11 @@ def fill(like: PyTree, arrays: dict[str, np.ndarray]) -> PyTree:
             )
 
     def replace(path: tuple, leaf: Any) -> Any:
-        return _restore(arrays[_name(path)], _kind(leaf)) if eqx.is_array(leaf) else leaf
+        return _restore(arrays.pop(_name(path)), _kind(leaf)) if eqx.is_array(leaf) else leaf
 
-    return _checked_resolution(jax.tree.map_with_path(replace, like), arrays)
+    is_rounded = _is_rounded(arrays)
+    tree = jax.tree.map_with_path(replace, like)
+    return _checked_resolution(tree) if is_rounded else tree
 
 
 def describe(tree: PyTree, named: dict[str, list] | None = None) -> Any:
@@ -164,7 +166,8 @@ def rebuild(description: Any, arrays: dict[str, np.ndarray], extra: dict[str, It
                 )
         return node
 
-    return _checked_resolution(walk(description), arrays)
+    tree = walk(description)
+    return _checked_resolution(tree) if _is_rounded(arrays) else tree
 
 
 def _instance(cls: Any, fields: dict[str, Any]) -> eqx.Module:
@@ -189,10 +192,12 @@ def _instance(cls: Any, fields: dict[str, Any]) -> eqx.Module:
     return instance
 
 
-def _checked_resolution(tree: PyTree, arrays: dict[str, np.ndarray]) -> PyTree:
+def _is_rounded(arrays: dict[str, np.ndarray]) -> bool:
+    return not jax.enable_x64.value and any(array.dtype == np.float64 for array in arrays.values())
+
+
+def _checked_resolution(tree: PyTree) -> PyTree:
     """Refuse to round a model to float32 if that cannot resolve a scale beside its location."""
-    if jax.enable_x64.value or not any(array.dtype == np.float64 for array in arrays.values()):
-        return tree
     for part in jax.tree.leaves(tree, lambda node: hasattr(node, "location_and_scale")):
         if hasattr(part, "location_and_scale"):
             location, scale = np.abs(np.broadcast_arrays(*part.location_and_scale()))

@@ -33,6 +33,10 @@ class Checkpoint(NamedTuple):
         prefix = f"{name}/"
         return {k.removeprefix(prefix): v for k, v in self.arrays.items() if k.startswith(prefix)}
 
+    def take(self, name: str) -> dict[str, np.ndarray]:
+        """A part, which the checkpoint lets go of so that its memory can be reused."""
+        return {key: self.arrays.pop(f"{name}/{key}") for key in self.part(name)}
+
 
 def read_newest(folder: PathLike) -> tuple[Checkpoint | None, dict[Path, Exception]]:
     """The newest whole checkpoint, and what is wrong with each newer one."""

@@ -12,6 +12,7 @@ import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from .._core.checks import THREEFRY, is_key
+from .._core.hardware import is_accelerated
 from ..storage import trees
 from . import resume_check
 from .callbacks import Validation
@@ -24,6 +25,7 @@ from .programs import jit_by_content
 from .results import Result
 from .scan import changing, choose_scan
 
+_LARGEST_BESIDE_STEPS = 2**28  # bytes
 _COUNTERS = ("seed", "step", "skipped", "streak")
 
 
@@ -126,6 +128,9 @@ class Run:
         parts = {**_parts(self._addressable(copy=True)), "best": self.best}
         folder.save(header, {**parts, "opening": self.feed.opening}, dict(self.history.arrays))
         self.saved = progress
+        size = sum(leaf.nbytes for leaf in trees.leaves_of(self.state).values())
+        if size > _LARGEST_BESIDE_STEPS and not is_accelerated():
+            folder.wait()  # on a CPU the copy would share its memory with the steps'
 
     def identify(self, model: PyTree, settings: dict[str, Any]) -> None:
         """Describe the run that is about to begin with this model."""
@@ -176,11 +181,14 @@ class Run:
         ):
             del parts["optimizer"]  # another optimiser, which the user has accepted, starts afresh
         for name, like in parts.items():
-            restored = _typed_like(like, trees.fill(like, checkpoint.part(name)))
+            for leaf in jax.tree.leaves(eqx.filter(like, _parts(self.scan.changing)[name])):
+                if not is_key(leaf):
+                    leaf.delete()  # only its shape and type are still needed
+            restored = _typed_like(like, trees.fill(like, checkpoint.take(name)))
             restored = self.devices.put(restored, self.devices.state_layout)
             changes = restored if name == "counters" else {name: restored}
             self.state = dataclasses.replace(self.state, **changes)
-        self.seed = checkpoint.part("counters")["['seed']"]
+        self.seed = np.asarray(self.devices.local(self.state.seed))
         best = checkpoint.part("best")
         self.best = trees.fill(self.state.model, best) if best else None
         self.history = History(checkpoint.part("history"), header["history_stride"])
