@@ -30,13 +30,16 @@ from .models.fields import AbstractField as AbstractField
 from .models.fields import GeodesicField as GeodesicField
 from .models.fields import NetField as NetField
 from .models.flow_map import FlowMap as FlowMap
+from .models.joint import JointFlow as JointFlow
 from .models.parameterizations import EDMParameterization as EDMParameterization
 from .models.parameterizations import EulerParameterization as EulerParameterization
 from .models.parameterizations import Parameterization as Parameterization
+from .nn.joint import JointNet as JointNet
 from .nn.mixer import PatchMixer as PatchMixer
 from .nn.resnet import TimeDependentResNet as TimeDependentResNet
 from .nn.sets import DeepSet as DeepSet
 from .nn.sets import SetSummary as SetSummary
+from .nn.transformer import Transformer as Transformer
 from .objectives.distillation import Distillation as Distillation
 from .objectives.flow_matching import FlowMatching as FlowMatching
 from .objectives.imm import IMM as IMM
@@ -47,6 +50,8 @@ from .objectives.imm import PaperMatching as PaperMatching
 from .objectives.imm import RobustMatching as RobustMatching
 from .objectives.imm import SmoothMatching as SmoothMatching
 from .objectives.imm import TimeDecrement as TimeDecrement
+from .objectives.joint import DiscreteFlowMatching as DiscreteFlowMatching
+from .objectives.joint import Joint as Joint
 from .objectives.maximum_likelihood import MaximumLikelihood as MaximumLikelihood
 from .objectives.mean_flow import MeanFlow as MeanFlow
 from .objectives.method import FlowMapMethod as FlowMapMethod
@@ -79,6 +84,7 @@ from .solvers.samplers import Sampler as Sampler
 from .solvers.samplers import UniformGrid as UniformGrid
 from .spaces.base import Manifold as Manifold
 from .spaces.base import Space as Space
+from .spaces.categorical import Categorical as Categorical
 from .spaces.manifolds import Circle as Circle
 from .spaces.manifolds import Rotations as Rotations
 from .spaces.manifolds import Sphere as Sphere
@@ -93,11 +99,13 @@ from .spaces.transforms import Bounded as Bounded
 from .spaces.transforms import Chain as Chain
 from .spaces.transforms import Standardize as Standardize
 from .spaces.transforms import Transform as Transform
+from .spaces.variables import Variables as Variables
 from .storage import load as load
 from .storage import register as register
 from .storage import save as save
 from .storage.files import DamagedFileError as DamagedFileError
 from .tables.table import Table as Table
+from .tables.version_1.table import FrequencyTable as FrequencyTable
 from .training.batches import Batches as Batches
 from .training.callbacks import Callback as Callback
 from .training.callbacks import Validation as Validation

@@ -65,15 +65,16 @@ def call(
     n: ShapeLike | None = None,
     key: PRNGKeyArray | None = None,
     passes: int = 1,
+    x_shape: Shape | None = None,
     **options: Any,
 ) -> Any:
     """The results of `body(model, rows, **options)`, which takes `passes` through a net per row."""
-    shape = as_shape(model.shape)
+    shape = as_shape(model.shape) if x_shape is None else x_shape
     cond, cond_shape = checked_condition(model, cond)
     batch = () if n is None else as_shape(n)
     if x is not None:
         x = as_numbers(x, "x", keep_on_device=True).astype(float_dtype(), copy=False)
-        batch = leading_axes(x, shape, "x")
+        batch = _broadcast(batch, leading_axes(x, shape, "x"), n is not None)
     if cond is not None:
         batch = _broadcast(batch, leading_axes(cond, cond_shape, "cond"), n is not None)
     is_plain = not is_tracing()
@@ -141,9 +142,9 @@ def _broadcast(batch: Shape, conditions: Shape, batch_is_fixed: bool) -> Shape:
         both = None
     if both is None or (batch_is_fixed and both != batch):
         raise ValueError(
-            f"Conditions with leading axes {conditions} do not fit samples with leading axes "
-            f"{batch}. Pass one condition, one for each sample, or, for n samples of each of "
-            "k conditions, samples with leading axes (n, k)."
+            f"Conditions or observed values with leading axes {conditions} do not fit samples "
+            f"with leading axes {batch}. Pass one, one for each sample, or, for n samples of each "
+            "of k, samples with leading axes (n, k)."
         )
     return both
 

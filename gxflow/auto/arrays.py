@@ -153,10 +153,18 @@ def _source_rows(source: Any, space: Space) -> np.ndarray:
     return rows
 
 
+def _without_gaps(x: np.ndarray) -> np.ndarray:
+    """For checking: each gap holds the value of the first row that has one there."""
+    is_gap = np.isnan(x)
+    return (
+        np.where(is_gap, np.take_along_axis(x, is_gap.argmin(0)[None], 0), x) if is_gap.any() else x
+    )
+
+
 def _checked_arrays(
     x: np.ndarray, space: Space, cond: Any, cond_space: Any, source: Any, method: Method
 ) -> Arrays:
-    space.check(x, "x")
+    space.check(_without_gaps(x) if method.allows_gaps else x, "x")
     arrays = {"x": x}
     if cond is not None:
         cond_space.check_condition(cond, "cond")
@@ -175,7 +183,7 @@ def _checked_arrays(
 
 
 def _check_representable(x: np.ndarray, transform: Transform) -> None:
-    extremes = np.stack([x.min(0), x.max(0)])
+    extremes = np.stack([np.nanmin(x, 0), np.nanmax(x, 0)])
     outside = ~np.isfinite(transform.forward(device_floats(extremes)))
     if outside.any():
         side, *column = np.argwhere(outside)[0].tolist()

@@ -1,111 +1,142 @@
 """A data frame as a training problem."""
 
+import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax.numpy as jnp
+import jax
 import numpy as np
+import pandas as pd
 
 from .._core.checks import as_weights, float_dtype
+from ..models.joint import JointFlow
+from ..objectives.flow_matching import FlowMatching
+from ..objectives.joint import Joint
 from ..objectives.method import Method, Parts
 from ..spaces import scaling
-from ..spaces.real import Real
+from ..spaces.product import Blockwise
+from ..spaces.quantiles import fit_quantiles
 from ..spaces.scaling import Observations
 from ..spaces.transforms import Chain, Dequantize, Identity, Transform
-from ..tables.columns import NumberColumn, as_floats
-from ..tables.frequencies import Frequencies, Regions
-from ..tables.inference import check_names, infer_columns, plain_name
-from ..tables.layout import Cells, FilledCells, Layout, RowEncoder
+from ..tables.cells import as_floats, as_frame, check_names, is_polars
+from ..tables.columns import Numbers
+from ..tables.inference import infer_columns, plain_name
+from ..tables.relations import find_relations
 from ..tables.table import Table
-from .condition_range import fit_range
+from .arrays import continued_problem
 from .dataset import Dataset
 from .problem import Problem
 
 
+def table_method(method: Method) -> Joint:
+    if isinstance(method, Joint):
+        return method
+    if method != FlowMatching():
+        message = f"A table is always a joint model, so this {type(method).__name__} is not used."
+        warnings.warn(f"{message} To use it, train on arrays.", RuntimeWarning, stacklevel=3)
+    return Joint(plain=0.6, attention=False)  # whole rows are what a table is asked for most
+
+
 def frame_problem(
-    frame: Any, weights: Any, method: Method, *, given: Sequence, drop: Sequence, bounds: Any
+    frame: Any, weights: Any, *, given: Sequence, drop: Sequence, bounds: Any
 ) -> Problem:
-    """The problem of the numeric columns. Its samples have size 0 if there are none."""
     if not isinstance(bounds, Mapping | None):
         raise TypeError("For a data frame, `bounds` is a dict, as in {'age': (0, None)}.")
     given, drop = ([names] if isinstance(names, str) else list(names) for names in (given, drop))
-    is_used = frame.notna().any(axis=1).to_numpy()
+    drop += [weights] * (weights is not None and np.ndim(weights) == 0)
+    used, weights = _used_rows(as_frame(frame, "x"), weights)
+
+    def read(rows: pd.DataFrame, weights: np.ndarray) -> tuple[Table, Dataset]:
+        columns = infer_columns(rows, given, drop, bounds or {})
+        flow: Any = None  # until it is trained
+        table = Table(
+            columns=columns,
+            given=plain_name(tuple(given)),
+            relations=(),
+            flow=flow,
+            rows_used=len(used),
+            rows_read=len(frame),
+            samples_polars=is_polars(frame),
+        )
+        x = table.layout.pack(table.layout.encode(rows), len(rows))
+        return table, Dataset.of({"x": x.astype(float_dtype())}, weights)
+
+    table, data = read(used, weights)
+    if len(data) < len(used):  # copies make identifiers look like categories, and values like atoms
+        table, data = read(used.iloc[data.kept], data.shares)
+    layout = table.layout
+    numeric = (column for column in layout.columns if isinstance(column, Numbers))
+    relations = find_relations({c.name: c.notation.read(used[c.name]) for c in numeric})  # pyright: ignore[reportArgumentType]
+    space, x = layout.space(), data.arrays["x"]
+    numbers = _fit_transform(layout.numeric, x[:, len(layout.coded) :], data)
+    parts = Parts(space, x.shape[1:], Blockwise([Identity(), numbers], space.shapes))
+    return Problem(
+        data,
+        parts,
+        lambda flow: dataclasses.replace(table, relations=relations, flow=flow),
+        layout.variables(),
+    )
+
+
+def continued_frame_problem(frame: Any, weights: Any, table: Any) -> tuple[Problem, JointFlow]:
+    """More rows for a trained table, which keeps its columns."""
+    if not isinstance(table, Table):
+        raise TypeError(
+            f"A frame trains a Table further, not a {type(table).__name__}. Leave out `model`."
+        )
+    used, weights = _used_rows(as_frame(frame, "x"), weights)
+    check_names(used, [column.name for column in table.layout.columns])
+    cells = table.layout.encode(used)
+    for name, column in cells.items():
+        if column.is_new.any():
+            raise ValueError(
+                f"The model has no place for {used[name].iloc[column.is_new.argmax()]!r} in column "
+                f"{name!r}. Drop such rows, or train a new model on all the data."
+            )
+    x = table.layout.pack(cells, len(used)).astype(float_dtype())
+    problem = continued_problem(x, None, None, weights, Joint(), table.flow)
+    values = {
+        c.name: c.notation.read(used[c.name])
+        for c in table.layout.columns
+        if isinstance(c, Numbers)
+    }
+    relations = tuple(r for r in table.relations if not np.nan_to_num(r.gaps(values)).any())
+    table = dataclasses.replace(
+        table, relations=relations, rows_used=len(used), rows_read=len(frame)
+    )
+    finish = {
+        "finish": lambda flow: dataclasses.replace(table, flow=flow),
+        "roles": table.layout.variables(),
+    }
+    return dataclasses.replace(problem, **finish), table.flow
+
+
+def _used_rows(frame: pd.DataFrame, weights: Any) -> tuple[Any, np.ndarray]:
+    is_used = np.asarray(frame.notna().any(axis=1))
     if weights is not None and np.ndim(weights) == 0:
         check_names(frame, [weights])
-        drop, weights = [*drop, weights], np.where(is_used, as_floats(frame[weights]), 0)
+        weights = np.where(is_used, as_floats(frame[weights]), 0)  # pyright: ignore[reportArgumentType]
     weights = np.ones(len(frame)) if weights is None else as_weights(weights, len(frame))
     is_used = is_used & (weights > 0)
-    used, weights = frame[is_used], weights[is_used]
-    if len(used) < 2:
+    if is_used.sum() < 2:
         raise ValueError(
-            f"The table has {len(used)} rows that are not empty. It needs two or more."
+            f"The table has {is_used.sum()} rows that are not empty. It needs two or more."
         )
-
-    def read(rows: Any, weights: np.ndarray) -> tuple[Layout, Cells, Cells, Dataset]:
-        layout = Layout(infer_columns(rows, given, drop, bounds or {}), plain_name(tuple(given)))
-        known, cells = layout.encode(rows, given=True), layout.encode(rows, given=False)
-        arrays = {"x": cells.numbers.astype(float_dtype()), "cond": layout.condition(known, cells)}
-        return layout, known, cells, Dataset.of(arrays, weights)
-
-    layout, known, cells, data = read(used, weights)
-    if len(data) < len(used):  # copies make identifiers look like categories
-        layout, known, cells, data = read(used.iloc[data.kept], data.shares)
-    known, cells = (Cells(*(array[data.kept] for array in part)) for part in (known, cells))
-
-    counts, categories = data.shares * data.ess, layout.categories(cells, given=False)
-    has_regions = known.numbers.size and categories.size
-    regions = Regions.fit(known.numbers, categories, counts) if has_regions else None
-    strata = layout.strata(known, regions)
-    frequencies = Frequencies.fit(strata, categories, layout.sizes(given=False), counts)
-
-    numeric = layout.pick(NumberColumn, given=False)
-    transform, varies = _fit_transform(numeric, cells, data.drawn(), bounds or {}, method)
-    parts = Parts(
-        Real(),
-        cells.numbers.shape[1:],
-        transform,
-        cond_shape=data.arrays["cond"].shape[1:],
-        encoder=_encoder(layout, known, data),
-        active=FilledCells(jnp.asarray(varies)),
-    )
-    return Problem(
-        data, parts, lambda flow: Table(layout, frequencies, regions, flow, len(used), len(frame))
-    )
+    return frame[is_used], weights[is_used]
 
 
-def _encoder(layout: Layout, known: Cells, data: Dataset) -> RowEncoder:
-    numbers = known.numbers
-    if not numbers.size:
-        return RowEncoder(layout, None, None)
-    names = [repr(column.name) for column in layout.pick(NumberColumn, given=True)]
-    transform = scaling.fit_conditions(Observations(numbers, data.drawn(), names=names))
-    extremes = np.stack([numbers.min(0), numbers.max(0)])
-    return RowEncoder(layout, transform, fit_range(data, numbers, extremes, transform, names, True))
-
-
-def _fit_transform(
-    columns: list[NumberColumn],
-    cells: Cells,
-    drawn: np.ndarray | None,
-    bounds: Mapping,
-    method: Method,
-) -> tuple[Transform, np.ndarray]:
+def _fit_transform(columns: list[Numbers], numbers: np.ndarray, data: Dataset) -> Transform:
     if not columns:
-        return Identity(), np.zeros(0, bool)
-    values = np.where(cells.empty, np.nan, cells.numbers)
-    widths = np.array([column.whole for column in columns]) & (
-        np.nanmax(values, 0) > np.nanmin(values, 0)
-    )
-    values = values + widths * np.random.default_rng(0).uniform(-0.49, 0.49, values.shape)
-    sides = None
-    if bounds:
-        stated = np.array([bounds.get(column.name, (None, None)) for column in columns], float)
-        whole = np.stack([np.ceil(stated[:, 0]) - 0.5, np.floor(stated[:, 1]) + 0.5], 1)
-        sides = np.where(widths[:, None], whole, stated).T - [column.offset for column in columns]
-        sides = tuple(np.where(np.isnan(sides), [[-np.inf], [np.inf]], sides))
-    names = [column.name for column in columns]
+        return Identity()
+    steps = np.array([column.step for column in columns])
+    values = numbers + steps * np.random.default_rng(0).uniform(-0.49, 0.49, numbers.shape)
+    low, high = np.transpose([np.subtract(column.bounds, column.origin) for column in columns])
+    bounds = (low - steps / 2, high + steps / 2) if np.isfinite([low, high]).any() else None
+    drawn = data.drawn()
     inner = scaling.fit_columns(
-        Observations(values, drawn, None, method.needs_distances, names), sides
+        Observations(values, drawn, names=[column.name for column in columns]), bounds
     )
-    varies = inner.varies(widths.shape)
-    return (Chain([Dequantize(widths), inner]) if widths.any() else inner), varies
+    typical = values if drawn is None else values[drawn]
+    quantiles = fit_quantiles(np.asarray(jax.jit(type(inner).forward)(inner, typical)), data.ess)
+    return Chain([*[Dequantize(steps)] * bool(steps.any()), inner, *filter(None, [quantiles])])

@@ -38,21 +38,17 @@ def fit_base(problem: Problem, times: int) -> MixtureField | None:
         or size > _MOST_DIMENSIONS
     ):
         return None
-    regresses = (
-        problem.net_cond_shape is not None
-        and problem.cond_size <= _MOST_DIMENSIONS
-        and not any(jax.tree.leaves(trainable(parts.encoder)))
-    )
+    regresses = has_plain_condition(problem)
     if ess > SMALL and not (times == 1 and (regresses or isinstance(parts.space, Series))):
         return None
     data = problem.data.at_most(_MOST_ROWS)
-    z, cond, active = _encoded(parts, data)
+    z, cond, active = encoded(parts, data)
     varies = active[0]
     if np.any(active != varies) or not varies.any():
         return None
     rows, mixture, slopes = Weighted(z[:, varies], data.shares, min(ess, data.ess)), None, None
-    if times == 1 and not problem.cond_size and max(40, size**2) <= ess <= _MIXTURE_NUMBERS / size:
-        mixture = mixtures.fit_by_bic(rows)
+    if times == 1 and not problem.cond_size:
+        mixture = fit_mixture(rows)
     if mixture is None:
         mean, fitted, covariance = gaussians.regress(rows, cond if regresses else cond[:, :0])
         mixture = Mixture(np.ones(1), mean[None], *np.linalg.eigh(covariance[None]))
@@ -61,7 +57,22 @@ def fit_base(problem: Problem, times: int) -> MixtureField | None:
     return MixtureField(np.log(weights), means, variances, axes, slopes)
 
 
-def _encoded(parts: Parts, data: Dataset) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def has_plain_condition(problem: Problem) -> bool:
+    """Whether the net gets a few real numbers that no trained embedding has made."""
+    is_short = problem.net_cond_shape is not None and problem.cond_size <= _MOST_DIMENSIONS
+    return is_short and not any(jax.tree.leaves(trainable(problem.parts.encoder)))
+
+
+def fit_mixture(rows: Weighted) -> Mixture | None:
+    size = rows.z.shape[1]
+    return (
+        mixtures.fit_by_bic(rows)
+        if max(40, size**2) <= rows.ess <= _MIXTURE_NUMBERS / size
+        else None
+    )
+
+
+def encoded(parts: Parts, data: Dataset) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Flat samples in the field's units, their codes, and which numbers are modelled."""
     found = _encode(parts.transform, parts.encoder, parts.active, data.arrays)
     z, cond, active = (np.asarray(a).reshape(len(data), -1) for a in found)
@@ -76,7 +87,11 @@ def _encode(
         z, cond = transform.forward(row["x"].astype(float), key), row.get("cond")
         code = None if encoder is None else encoder(cond)
         active = jnp.broadcast_to(True if is_active is None else is_active(cond), z.shape)
-        return z, jnp.zeros(0) if code is None else code, active
+        return (
+            jnp.where(jnp.isnan(row["x"]), jnp.nan, z),
+            jnp.zeros(0) if code is None else code,
+            active,
+        )
 
     return jax.vmap(encode)(arrays, jax.random.split(jax.random.key(0), len(arrays["x"])))
 

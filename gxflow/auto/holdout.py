@@ -15,8 +15,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..distributions import ProbabilityDistribution
 from ..models.base import GenerativeModel
-from ..models.cnf import ContinuousNormalizingFlow
 from ..models.flow_map import FlowMap
+from ..models.joint import JointFlow
 from ..objectives.method import Method
 from ..solvers.divergence import ExactDivergence, Hutchinson
 from ..training.callbacks import Validation
@@ -74,7 +74,10 @@ def validation(
             return Validation(_Copying(kept, held, key), every, 2, ties_to_latest=True)
         losses, patience = _neighbour_distances(held, key), checks // 2
     elif has_density and size <= _LARGEST_FOR_LIKELIHOOD and not method.needs_pairs:
-        losses = likelihoods(held, size, key)
+        numbers = len(start.field.variables.continuous) if isinstance(start, JointFlow) else size
+        losses = likelihoods(held, numbers, key)
+        if isinstance(start, JointFlow) and start.is_joint:
+            losses, patience = _with_conditionals(losses, held, numbers, start, key), checks // 2
     else:
         return Validation(_loss(held, method, batch_size, key), every, patience)
     return Validation(_AgainstStart(losses, held, start), every, patience)
@@ -111,16 +114,30 @@ def is_significant(gains: Float[np.ndarray, " n"], rows: Dataset) -> bool:
     return bool(mean > (1 + 16 / rows.ess) * error)
 
 
-def likelihoods(held: Dataset, size: int, key: PRNGKeyArray) -> RowLosses:
+def likelihoods(
+    held: Dataset, size: int, key: PRNGKeyArray, observed: np.ndarray | None = None
+) -> RowLosses:
+    x = held.arrays["x"]
+    x = x if observed is None else np.where(np.isnan(observed), x, np.nan)
     divergence = ExactDivergence() if len(held) * size <= _EXACT_BUDGET else Hutchinson(probes=2)
 
-    def losses(flow: ContinuousNormalizingFlow) -> np.ndarray:
+    def losses(flow: Any) -> np.ndarray:
         flow = flow.with_solver(rtol=1e-3, atol=1e-3, divergence=divergence)
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            log_p = flow.log_prob(held.arrays["x"], cond=held.arrays.get("cond"), key=key)
+            log_p = flow.log_prob(x, cond=held.arrays.get("cond"), key=key, observed=observed)
         return -np.asarray(log_p, float)
 
     return losses
+
+
+def _with_conditionals(
+    whole: RowLosses, held: Dataset, size: int, start: JointFlow, key: PRNGKeyArray
+) -> RowLosses:
+    """Adds half of each row given the other half, which a net learns later than whole rows."""
+    x, units = held.arrays["x"], np.array(start.field.variables.units)
+    is_observed = np.random.default_rng(0).random((len(x), units.max() + 1))[:, units] < 0.5
+    half = likelihoods(held, size, key, np.where(is_observed.reshape(x.shape), x, np.nan))
+    return lambda flow: whole(flow) + half(flow)
 
 
 def _loss(held: Dataset, method: Method, batch_size: int, key: PRNGKeyArray) -> Callable:

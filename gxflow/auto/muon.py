@@ -17,7 +17,17 @@ _SMALLEST_SIDE = 32
 _MUON_DECAY, _ADAM_DECAYS = 0.95, (0.9, 0.99)
 _QUINTIC, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
 # The attributes under which gxflow's nets keep embeddings, and their first and last layers.
-_OUTER = {"first", "last", "gain", "positions", "labels", "values", "embeddings"}
+_OUTER = {
+    "first",
+    "last",
+    "gain",
+    "positions",
+    "labels",
+    "values",
+    "embeddings",
+    "inputs",
+    "outputs",
+}
 
 
 class MuonState(NamedTuple):
@@ -32,12 +42,14 @@ class Muon:
 
     Attributes:
         outer: Whether Muon also takes large embeddings and first and last layers.
+        weight_decay: The share of each weight lost in a step at the full rate.
     """
 
     muon_rate: float
     adam_rate: float
     steps: int
     outer: bool = False
+    weight_decay: float = 0.0
 
     @property
     def description(self) -> dict[str, Any]:
@@ -80,6 +92,9 @@ class Muon:
             optax.tree.scale(-self.muon_rate * schedule, muon_step),
             optax.tree.scale(-self.adam_rate * schedule, adam_step),
         )
+        if self.weight_decay:
+            decay = self.weight_decay * schedule
+            updates = jax.tree.map(lambda u, w: u - decay * w, updates, weights)
         return updates, MuonState(count, eqx.combine(hidden_momentum, moments.mu), moments.nu)
 
     def packing(self, weights: PyTree) -> Packing:

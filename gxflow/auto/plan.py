@@ -23,6 +23,7 @@ class Plan:
     muon_rate: float
     adam_rate: float
     compute_dtype: str | None = None
+    weight_decay: float = 0.0
     version: int = FORMAT_VERSION  # of the file format, when the run began
 
 
@@ -47,18 +48,16 @@ def _for_space(space: Space, problem: Problem, method: Method) -> Plan:
     batch_size = 256 if rows < 5000 or method.needs_distances else 512
     if is_accelerated() and rows >= 20_000 and not method.needs_distances:
         # A small net's step is bound by kernel launches, so depth costs and width does not.
-        return Plan(
-            _rounded(steps), 4096, *((96, 2) if inputs <= 3 else (2 * width, 3)), 0.01, 0.01
-        )
-    return Plan(_rounded(steps), batch_size, width, 3, 0.01, 0.01)
+        return Plan(rounded(steps), 4096, *((96, 2) if inputs <= 3 else (2 * width, 3)), 0.01, 0.01)
+    return Plan(rounded(steps), batch_size, width, 3, 0.01, 0.01)
 
 
 @_for_space.register
 def _(space: Image, problem: Problem, method: Method) -> Plan:
     steps = min(60 * math.sqrt(problem.data.ess), 15_000)
     if is_accelerated():
-        return Plan(_rounded(steps / 2), 512, 192, 5, 0.005, 0.001, "bfloat16")
-    return Plan(_rounded(steps), 128, 64, 3, 0.01, 0.003)
+        return Plan(rounded(steps / 2), 512, 192, 5, 0.005, 0.001, "bfloat16")
+    return Plan(rounded(steps), 128, 64, 3, 0.01, 0.003)
 
 
 @_for_space.register
@@ -66,9 +65,9 @@ def _(space: Set, problem: Problem, method: Method) -> Plan:
     points, width = (2**15, 128) if is_accelerated() else (2**11, 48)  # in a batch
     batch_size = min(max(points // problem.parts.shape[0], 16), 256)
     return Plan(
-        _rounded(min(60 * math.sqrt(problem.data.ess), 8000)), batch_size, width, 3, 0.01, 0.01
+        rounded(min(60 * math.sqrt(problem.data.ess), 8000)), batch_size, width, 3, 0.01, 0.01
     )
 
 
-def _rounded(steps: float) -> int:
+def rounded(steps: float) -> int:
     return 100 * max(round(steps / 100), 2)

@@ -11,6 +11,7 @@ import jax
 
 from .._core.checks import Shape, float_dtype
 from ..objectives.method import Parts
+from ..spaces.variables import Variables
 from .dataset import Dataset
 
 
@@ -22,11 +23,17 @@ class Problem:
         data: The rows that batches are drawn from.
         parts: The model's pieces, all but the net.
         finish: Turns the trained flow into what the user gets.
+        roles: What each number is, where that says more than the space does.
     """
 
     data: Dataset
     parts: Parts
     finish: Callable[[Any], Any] = lambda model: model
+    roles: Variables | None = None
+
+    @functools.cached_property
+    def variables(self) -> Variables:
+        return self.parts.space.variables(self.parts.shape) if self.roles is None else self.roles
 
     @functools.cached_property
     def net_shape(self) -> Shape:

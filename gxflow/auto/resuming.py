@@ -10,7 +10,8 @@ from jaxtyping import PRNGKeyArray
 
 from ..models.base import GenerativeModel, replaced
 from ..models.cnf import ContinuousNormalizingFlow
-from ..objectives.method import Parts
+from ..objectives.joint import Joint
+from ..objectives.method import Method, Parts
 from ..storage import trees
 from ..storage.files import PathLike
 from ..training.checkpoints import Checkpoint, read_newest
@@ -30,14 +31,16 @@ class SavedRun:
     fits: dict[str, Any]
 
     @staticmethod
-    def read(folder: PathLike) -> "SavedRun | None":
+    def read(folder: PathLike, method: Method) -> "SavedRun | None":
         checkpoint, _ = read_newest(folder)
         if checkpoint is None or "plan" not in (
             settings := checkpoint.header["identity"]["settings"]
         ):
             return None
+        if (settings["method"] == "Joint") != (type(method) is Joint):
+            return None  # nothing of it would fit, and the Trainer says what differs
         plan, fits = Plan(**settings["plan"]), {}
-        encoder = [f"field.encoder.{name}" for name in ("transform", "scaling", "seen")]
+        encoder = [f"field.encoder.{name}" for name in ("transform", "seen")]
         for place in ["transform", "field.base", *encoder] + ["space"] * (plan.version == 1):
             with contextlib.suppress(trees.UnregisteredError):  # the user's own is fitted afresh
                 fits[place] = _part(checkpoint, place)

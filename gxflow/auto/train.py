@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,8 +14,11 @@ from .._core.checks import as_key, check_count
 from ..distributions import ProbabilityDistribution
 from ..metrics.kernels import check_groups
 from ..models.base import GenerativeModel
+from ..models.joint import JointFlow
+from ..nn.joint import JointNet
 from ..objectives.custom import as_method
 from ..objectives.flow_matching import FlowMatching
+from ..objectives.joint import DiscreteFlowMatching, Joint
 from ..objectives.method import Method
 from ..spaces.inference import SpaceLike
 from ..spaces.scaling import Bounds
@@ -27,7 +29,7 @@ from ..training.devices import Devices
 from ..training.learner import Objective
 from ..training.results import Interrupted, NonFiniteError
 from ..training.trainer import Trainer
-from . import holdout
+from . import holdout, joint
 from .arrays import array_problem, continued_problem
 from .detail import with_detail, without_detail
 from .head_start import fit_base
@@ -75,7 +77,7 @@ def train(
     Some rows are held out, and the model that scores best on them is returned.
 
     Args:
-        x: An array of shape `(n, *shape)` in your own units, a dict of them, or a pandas frame.
+        x: An array of shape `(n, *shape)` in your own units, a dict of them, or a data frame.
         cond: `(n,)` integer labels from 0 to K - 1, `(n, ...)` floats, or a dict of arrays.
         key: Fixes the initial weights, the split and the batches.
         space: What a sample is, such as `Sphere()`, or for a dict a dict of spaces. By default it
@@ -83,13 +85,14 @@ def train(
         cond_space: The same for `cond`.
         weights: One for each row, or the name of a frame's column that holds them.
         method: `FlowMatching()`, the default; `IMM()` or `MeanFlow()` for few-step sampling;
-            `MaximumLikelihood()`; or your own `objective(model, batch, key)`, which sees the model
+            `Joint()` for every conditional; `MaximumLikelihood()`;
+            or your own `objective(model, batch, key)`, which sees the model
             and `batch["x"]` in the field's units.
         steps: The most steps to take. More than a saved run took extends it.
         batch_size: The rows in a batch, over all devices.
         net: Your own `net(t, x, cond)`, or `net(t, x, cond, t_to)` for a flow map.
         embedding: A net that reads each standardised real condition, trained with the rest.
-        model: A trained model of arrays to train further, in place of a new one.
+        model: A trained model to train further, in place of a new one.
         optimizer: An optax optimiser.
         bounds: `(low, high)`, each a number, one for each column, or None for an open side.
             For a frame, a dict of such pairs by column name.
@@ -109,7 +112,8 @@ def train(
         progress: Show a progress bar, and a frame's report.
 
     Returns:
-        A `ContinuousNormalizingFlow`; a `FlowMap` for `IMM` and `MeanFlow`; a `Table` for a frame.
+        A `ContinuousNormalizingFlow`; a `FlowMap` for `IMM` and `MeanFlow`; a `JointFlow` for
+        `Joint` and for categories; a `Table` for a frame.
 
     Example:
         ```python
@@ -131,17 +135,20 @@ def train(
         method = FlowMatching() if method is None else as_method(method)
         design: dict = {"embedding": embedding, "label_dropout": label_dropout}
         design |= {"space": space, "cond_space": cond_space}
-        if hasattr(x, "columns") and hasattr(x, "iloc"):
-            from .frames import frame_problem
+        if model is not None:
+            _refuse("a trained `model`", net=net, bounds=bounds, **design)
+        if is_frame := hasattr(x, "columns") and hasattr(x, "dtypes"):
+            from .frames import continued_frame_problem, frame_problem, table_method
 
-            _refuse("a data frame", cond=cond, model=model, source=source, **design)
-            problem = frame_problem(x, weights, method, given=given, drop=drop, bounds=bounds)
+            _refuse("a data frame", cond=cond, source=source, net=net, **design)
+            method = table_method(method)
+            if model is None:
+                problem = frame_problem(x, weights, given=given, drop=drop, bounds=bounds)
+            else:
+                problem, model = continued_frame_problem(x, weights, model)
             if progress:
                 print(problem.finish(None).report, file=sys.stderr)
-            if not math.prod(problem.parts.shape):
-                return problem.finish(None)
         elif model is None:
-            _refuse("arrays", given=list(given) or None, drop=list(drop) or None)
             problem = array_problem(
                 x,
                 cond,
@@ -153,9 +160,13 @@ def train(
                 **design,
             )
         else:
-            _refuse("arrays", given=list(given) or None, drop=list(drop) or None)
-            _refuse("a trained `model`", net=net, bounds=bounds, **design)
+            method = _for_model(method, model)
             problem = continued_problem(x, cond, source, weights, method, model)
+        if model is not None or not is_frame:
+            _refuse(
+                "arrays or a trained `model`", given=list(given) or None, drop=list(drop) or None
+            )
+        method = _for_categories(method) if len(problem.variables.discrete) else method
 
         for name, count in {
             "steps": steps,
@@ -163,9 +174,13 @@ def train(
             "accumulate": accumulate,
         }.items():
             check_count(1 if count is None else count, name)
-        saved = None if checkpoint_dir is None or restart else SavedRun.read(checkpoint_dir)
+        saved = None if checkpoint_dir is None or restart else SavedRun.read(checkpoint_dir, method)
         if saved is None:
-            plan = choose_plan(problem, method)
+            plan = (
+                joint.plan_for(problem, method)
+                if isinstance(method, Joint)
+                else choose_plan(problem, method)
+            )
             plan = dataclasses.replace(plan, steps=int(steps or plan.steps))
         else:
             plan = saved.plan
@@ -174,7 +189,8 @@ def train(
         check_groups(batch_size, method.group_size)
         rate = 1.0 if model is None else _FINE_TUNING_RATE
         if optimizer is None:
-            muon: Any = Muon(rate * plan.muon_rate, rate * plan.adam_rate, steps, plan.version == 1)
+            rates = rate * plan.muon_rate, rate * plan.adam_rate
+            muon: Any = Muon(*rates, steps, plan.version == 1, rate * plan.weight_decay)
             optimizer = muon
         if is_new := model is None:
             model = _new_model(problem, method, plan, saved, net, net_key)
@@ -212,6 +228,23 @@ def train(
         return problem.finish(result.model)
 
 
+def _for_model(method: Method, model: Any) -> Method:
+    """A joint model stays joint, unless another method is asked for."""
+    is_joint = isinstance(model, JointFlow) and model.is_joint
+    return Joint() if is_joint and method == FlowMatching() else method
+
+
+def _for_categories(method: Method) -> Method:
+    if isinstance(method, Joint):
+        return method
+    if method != FlowMatching():
+        raise ValueError(
+            f"This {type(method).__name__} cannot learn categories. Leave out `method`, or pass "
+            "gx.Joint(); for few steps, pass `steps` to `sample`."
+        )
+    return DiscreteFlowMatching()
+
+
 def _new_model(
     problem: Problem,
     method: Method,
@@ -220,7 +253,15 @@ def _new_model(
     net: Callable | None,
     key: PRNGKeyArray,
 ) -> GenerativeModel:
-    parts = problem.parts._replace(fit_base=functools.partial(fit_base, problem))
+    if isinstance(method, Joint):
+        if not isinstance(net, JointNet | None):
+            raise TypeError(
+                "A joint model needs a `gx.JointNet`. "
+                "To choose one of ours, pass gx.Joint(attention=...)."
+            )
+        net = joint.default_net(problem, method, plan, key) if net is None else net
+    fit = joint.fit_start if isinstance(method, Joint) else fit_base
+    parts = problem.parts._replace(fit_base=functools.partial(fit, problem))
     parts = parts if saved is None else saved.with_fits(parts)
     if net is None:
         shapes = {"shape": problem.net_shape, "cond_shape": problem.net_cond_shape}

@@ -1,5 +1,6 @@
 """What each command does."""
 
+import dataclasses
 import os
 import sys
 import time
@@ -105,12 +106,14 @@ def sample(options: Namespace) -> None:
         )
     n = options.n or (None if options.given else 100 if is_picture else 1000)
     extra = {k: v for k in ("steps", "guidance") if (v := getattr(options, k)) is not None}
-    if extra and not isinstance(model, gx.FlowMap if "steps" in extra else GenerativeModel):
+    if extra and not isinstance(
+        model, (gx.FlowMap, gx.JointFlow) if "steps" in extra else GenerativeModel
+    ):
         raise ValueError(
             "--steps needs a few-step model of arrays, and --guidance one with labels."
         )
     if not isinstance(model, GenerativeModel):
-        cond = options.given and files.read_table(options.given, options, model.layout.given)
+        cond = options.given and files.read_table(options.given, options, model.given)
     elif options.given is not None:
         cond = _conditions(model, options.given, options, options.array)
         if n is not None and n < len(cond):
@@ -122,7 +125,24 @@ def sample(options: Namespace) -> None:
         raise ValueError("This model is conditional: pass a file of conditions with --given.")
     else:
         cond = None
+    if options.observed:
+        if not hasattr(model, "impute"):
+            raise ValueError("--observed needs a model of a table. Train one on a CSV file.")
+        extra["observed"] = dict(options.observed)
     files.write_rows(options.output, model.sample(key, n, cond=cond, **extra))
+
+
+def impute(options: Namespace) -> None:
+    files.check_output(options.output, [options.model, options.data], (".csv",))
+    model = _load(options)
+    if not hasattr(model, "impute"):
+        raise ValueError(
+            f"{options.model} is not a joint model of a table. Train one on a CSV file."
+        )
+    names = [column.name for column in model.columns]
+    frame = files.read_table(options.data, options, names)
+    frame = frame.rename(columns={str(name): name for name in names})
+    files.write_rows(options.output, model.impute(jax.random.key(options.seed), frame))
 
 
 def score(options: Namespace) -> None:
@@ -140,7 +160,7 @@ def score(options: Namespace) -> None:
     elif files.is_array_file(options.data):
         raise ValueError("This model was trained on a table, so it scores CSV files.")
     else:
-        names = [column.name for column in model.layout.columns]
+        names = [column.name for column in model.columns]
         frame = files.read_table(options.data, options, names)
         log_p = model.log_prob(frame.rename(columns={str(name): name for name in names}), key=key)
     files.write_rows(options.output, np.asarray(log_p), "log_prob")
@@ -164,9 +184,11 @@ def info(options: Namespace) -> None:
 
 def _load(options: Namespace) -> Any:
     model = gx.load(options.model)
-    if not (isinstance(model, GenerativeModel) or type(model).__name__ == "Table"):
+    if not (isinstance(model, GenerativeModel) or hasattr(model, "report")):
         raise ValueError(f"{options.model} holds a {type(model).__name__}. Use it from Python.")
-    return model
+    if isinstance(getattr(model, "space", None), gx.Product) and options.command != "info":
+        raise ValueError(f"{options.model} is a model of dicts of arrays. Use it from Python.")
+    return dataclasses.replace(model, samples_polars=False) if hasattr(model, "impute") else model
 
 
 def _conditions(

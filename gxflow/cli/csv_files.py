@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import pandas as pd
 
@@ -20,6 +20,12 @@ _SAMPLED_LINES = 200
 _EMPTY = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null")
 _NUMBER = re.compile(r"[-+]?(?:\d[\d.,]*|[.,]\d+)(?:[eE][-+]?\d+)?")
 _MAYBE_CODE = re.compile(r"0(?<![\w.:/-]0)\d+(?![\w.:/-])")
+_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;]*\n', re.IGNORECASE)
+_DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+(?:[eE][-+]?\d+)?")
+# From pandas 3.1 on this is the default, and the option is deprecated.
+_EXACT_FLOATS: dict[str, Any] = (
+    {"float_precision": "round_trip"} if [*map(int, pd.__version__.split(".")[:2])] < [3, 1] else {}
+)
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 
@@ -45,11 +51,20 @@ def read_csv(path: PathLike, options: CsvOptions, names: Sequence | None = None)
             f"{path} is not {options.encoding.removesuffix('-sig')} text ({error}). Save it as CSV "
             "in UTF-8, or name its encoding, as in --encoding cp1252 or --encoding utf-16."
         ) from None
-    text = text.split("\n", options.skip)[-1]
-    head = [line for line in itertools.islice(io.StringIO(text), _SAMPLED_LINES) if line.strip()]
-    sep = {"tab": "\t", "\\t": "\t", "space": " "}.get(options.sep or "", options.sep)
+    text, stated = text.split("\n", options.skip)[-1], None
+    if hint := _SEPARATOR_LINE.match(text):
+        text, stated = text[hint.end() :], hint[1]
+    lines = list(itertools.islice(io.StringIO(text), _SAMPLED_LINES))
+    head = [line for line in lines if line.strip()]
+    sep = {"tab": "\t", "\\t": "\t", "space": " "}.get(options.sep or "", options.sep) or stated
     sep = sep or max(_SEPARATORS, key=lambda sep: _regularity(_split(head, sep)))
     empty = {*_EMPTY, *options.na}
+    if options.header is None and (
+        title := _title_lines(
+            [_split([line], sep)[0] if line.strip() else [] for line in lines], empty
+        )
+    ):
+        text, head = text.split("\n", title)[-1], [line for line in lines[title:] if line.strip()]
     rows = [row for row in _split(head, sep) if any(row)]
     if not rows:
         raise ValueError(f"{path} holds no rows.")
@@ -63,12 +78,15 @@ def read_csv(path: PathLike, options: CsvOptions, names: Sequence | None = None)
         labels = list(names)
     else:
         labels = [f"column_{i + 1}" for i in range(width)]
-    if options.decimal is None:
-        _refuse_ambiguous_marks(path, rows[has_header:], sep)
+    decimal = options.decimal or _decimal_mark(path, rows[has_header:], sep)
     codes = _coded_columns(text, sep)
     forced = {i for i, label in enumerate(labels) if str(label) in options.text}
     if unknown := set(options.text) - set(map(str, labels)):
         raise ValueError(f"{path} has no column {unknown.pop()!r}. It has {labels}.")
+    countries = _country_columns(rows[has_header:]) - set(
+        range(width) if "NA" in options.na else ()
+    )
+    empties = [empty - {"NA"} if i in countries else empty for i in range(max(width, len(labels)))]
     blank = itertools.takewhile(lambda line: not line.strip(f'{sep}" \t\n'), io.StringIO(text))
     try:
         frame = pd.read_csv(
@@ -77,18 +95,21 @@ def read_csv(path: PathLike, options: CsvOptions, names: Sequence | None = None)
             header=None,
             names=range(max(width, len(labels))),
             skiprows=len(list(blank)) + has_header,
-            decimal=options.decimal or ".",
-            na_values=list(empty),
+            decimal=decimal,
+            na_values={i: list(words) for i, words in enumerate(empties)},
             keep_default_na=False,
             skipinitialspace=sep != "\t",
             dtype=dict.fromkeys(codes | forced, object),
             low_memory=False,
+            **_EXACT_FLOATS,
         )
     except pd.errors.ParserError as error:
         raise ValueError(f"{path}: {str(error).strip()}. Fix that line, or pass --sep.") from None
     _refuse_extra_cells(path, frame, len(labels))
-    columns = [_tidy(frame[i], empty, i in forced) for i in range(len(labels))]  # pyright: ignore[reportArgumentType]
-    return pd.concat(columns, axis=1, keys=labels)
+    columns = [_tidy(frame[i], empties[i], i in forced) for i in range(len(labels))]  # pyright: ignore[reportArgumentType]
+    frame = pd.concat(columns, axis=1, keys=labels)
+    # Spreadsheets leave rows of bare separators. With one column, such a row is an empty cell.
+    return frame.dropna(how="all").reset_index(drop=True) if len(labels) > 1 else frame
 
 
 def write_csv(file: IO[bytes], frame: pd.DataFrame) -> None:
@@ -142,6 +163,34 @@ def _regularity(rows: list[list[str]]) -> tuple[float, bool]:
     return (count / len(rows) if width > 1 else 0), width > 1
 
 
+def _title_lines(rows: list[list[str]], empty: set[str]) -> int:
+    """The lines above a table whose header is plain to see: full, and text over some numbers."""
+    filled = [sum(map(bool, row)) for row in rows]
+    first = next((i for i, count in enumerate(filled) if count > 1), 0)
+    if not any(filled[:first]) or first > 10 or len(rows) < first + 3:
+        return 0
+    header, below = rows[first], [row for row in rows[first + 1 :] if any(row)]
+    is_full = filled[first] >= max(filled[first:]) - (not header[0])
+    names = [cell for cell in header if cell]
+    is_text = not any(_NUMBER.fullmatch(cell) or cell in empty for cell in names)
+    recurs = any(
+        cell and cell == other for row in below for cell, other in zip(header, row, strict=False)
+    )
+    return first if is_full and is_text and not recurs else 0
+
+
+def _country_columns(rows: list[list[str]]) -> set[int]:
+    """Among other codes of two capitals, NA is Namibia or North America."""
+    columns = ({*column} - {"", "NA"} for column in itertools.zip_longest(*rows, fillvalue=""))
+    return {
+        i
+        for i, cells in enumerate(columns)
+        if len(cells) > 1
+        and all(re.fullmatch("[A-Z]{2,4}", c) for c in cells)
+        and any(len(c) == 2 for c in cells)
+    }
+
+
 def _refuse_title(path: PathLike, rows: list[list[str]]) -> None:
     filled = [sum(map(bool, row)) for row in rows]
     usual = sorted(filled)[len(filled) // 2]
@@ -181,10 +230,20 @@ def _has_header(path: PathLike, rows: list[list[str]], empty: set[str]) -> bool:
     return not numeric[0]
 
 
-def _refuse_ambiguous_marks(path: PathLike, rows: list[list[str]], sep: str) -> None:
-    """Where commas do not separate cells, 1.234 beside 987 may well be a thousand."""
+def _decimal_mark(path: PathLike, rows: list[list[str]], sep: str) -> str:
+    """Where commas do not separate cells, 1,234 could be either number, and so could 1.234."""
+    numbers = [cell for row in rows for cell in row if _NUMBER.fullmatch(cell)]
+    commas = [cell for cell in numbers if _DECIMAL_COMMA.fullmatch(cell)]
+    if sep != "," and commas and not any("." in cell for cell in numbers):
+        if not all(_GROUPED.fullmatch(cell.replace(",", ".")) for cell in commas):
+            return ","
+        if sep == ";":
+            raise ValueError(
+                f"{path} has {commas[0]}, whose comma could mark decimals or thousands. "
+                "Pass --decimal ',' for the first, or --decimal '.' for the second."
+            )
     if sep != ";":
-        return
+        return "."
     for column in itertools.zip_longest(*rows, fillvalue=""):
         dotted = [cell for cell in column if "." in cell]
         whole = [cell for cell in column if re.fullmatch(r"-?\d{3}", cell)]
@@ -193,6 +252,7 @@ def _refuse_ambiguous_marks(path: PathLike, rows: list[list[str]], sep: str) -> 
                 f"{path} has {dotted[0]} beside {whole[0]} in one column. If that is a decimal "
                 "point, pass --decimal '.'; if it groups thousands, save the file without it."
             )
+    return "."
 
 
 def _refuse_extra_cells(path: PathLike, frame: pd.DataFrame, named: int) -> None:

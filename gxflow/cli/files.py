@@ -55,7 +55,7 @@ def read_numbers(
     if is_array_file(path):
         array = read_array(path, name, usual)
         return array[None] if array.shape == shape else array
-    from ..tables.columns import as_floats
+    from ..tables.cells import as_floats
 
     array = np.stack([as_floats(series) for _, series in read_table(path, options).items()], 1)
     if array.shape[1] != np.prod(shape):

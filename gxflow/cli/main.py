@@ -66,7 +66,9 @@ def _parser() -> argparse.ArgumentParser:
     train = command("train", "learn a model of a table or an array")
     train.add_argument("data", type=Path, help="a CSV, .npy or .npz file")
     train.add_argument("-o", "--output", type=Path, required=True, help="the model file to write")
-    train.add_argument("--method", choices=METHODS, default="flow-matching", help="(flow-matching)")
+    train.add_argument(
+        "--method", choices=METHODS, default="flow-matching", help="for arrays (flow-matching)"
+    )
     train.add_argument(
         "--given",
         action="append",
@@ -126,6 +128,20 @@ def _parser() -> argparse.ArgumentParser:
     sample.add_argument("--steps", type=_positive, help="the jumps that a few-step model takes (2)")
     sample.add_argument("--guidance", type=float, help="above 1, follow labels more closely")
 
+    sample.add_argument(
+        "--observed",
+        action="append",
+        default=[],
+        nargs=2,
+        metavar=("COLUMN", "VALUE"),
+        help="a value that a table's column is to have; repeatable",
+    )
+
+    impute = command("impute", "fill in a table's empty cells")
+    impute.add_argument("model", type=Path, help="a model file")
+    impute.add_argument("data", type=Path, help="a CSV file")
+    impute.add_argument("-o", "--output", type=Path, required=True, help="a .csv file")
+
     score = command("score", "write each row's log-density, in the rows' order")
     score.add_argument("model", type=Path, help="a model file")
     score.add_argument("data", type=Path, help="a CSV, .npy or .npz file")
@@ -136,13 +152,15 @@ def _parser() -> argparse.ArgumentParser:
 
     command("info", "describe a model").add_argument("model", type=Path, help="a model file")
 
-    for random in (demo, train, sample, score):
+    for random in (demo, train, sample, impute, score):
         random.add_argument("--seed", type=int, default=0, help="(0)")
-    for reads in (train, sample, score):
+    for reads in (train, sample, impute, score):
         group = reads.add_argument_group("reading files")
         group.add_argument("--array", metavar="NAME", help="the array to read from an .npz")
         group.add_argument("--sep", help="a character, 'tab' or 'space' (found from the file)")
-        group.add_argument("--decimal", choices=".,", metavar="MARK", help="the decimal mark (.)")
+        group.add_argument(
+            "--decimal", choices=".,", metavar="MARK", help="the decimal mark (found from the file)"
+        )
         group.add_argument("--encoding", default="utf-8-sig", help="(UTF-8)")
         group.add_argument(
             "--header",

@@ -25,6 +25,10 @@ from ..spaces.transforms import Identity, Transform
 from .conditions import Code
 from .fields import AbstractField, Field, FunctionField, NetField
 
+NOT_JOINT = (
+    "Only a joint model takes `observed`. Train with method=gx.Joint(), or condition with `cond`."
+)
+
 T = TypeVar("T")
 M = TypeVar("M", bound=eqx.Module)
 
@@ -241,3 +245,8 @@ def checked_guidance(model: GenerativeModel, guidance: ArrayLike | None) -> Any:
 def check_dequantizing_key(model: GenerativeModel, key: PRNGKeyArray | None) -> None:
     if key is None and model.transform.dequantizes:
         raise ValueError("This model adds noise to pixels and whole numbers: pass `key=`.")
+
+
+def refuse_observed(observed: Any) -> None:
+    if observed is not None:
+        raise ValueError(NOT_JOINT)

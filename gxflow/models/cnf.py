@@ -24,7 +24,13 @@ from ..solvers.ode import Integrator, Solution
 from ..spaces.base import Samples, SamplesLike, Space
 from ..spaces.transforms import Transform
 from ..storage import register
-from .base import GenerativeModel, check_dequantizing_key, checked_guidance, replaced
+from .base import (
+    GenerativeModel,
+    check_dequantizing_key,
+    checked_guidance,
+    refuse_observed,
+    replaced,
+)
 from .conditions import Code
 from .dynamics import Dynamics, Transport, WithDivergence
 from .fields import Field
@@ -114,11 +120,8 @@ class ContinuousNormalizingFlow(GenerativeModel):
 
         Giving a tolerance and no `steps` goes back to adaptive steps. It holds for sampling too.
         """
-        given = {"solver": solver, "adjoint": adjoint, "rtol": rtol, "atol": atol}
-        changes = {k: v for k, v in {**given, "max_steps": max_steps}.items() if v is not None}
-        if (steps, rtol, atol) != (None, None, None):
-            changes["steps"] = steps
-        integrator = dataclasses.replace(self.integrator, **changes)
+        limits = {"rtol": rtol, "atol": atol, "steps": steps, "max_steps": max_steps}
+        integrator = self.integrator.changed(solver=solver, adjoint=adjoint, **limits)
         return replaced(
             self,
             integrator=integrator,
@@ -133,11 +136,13 @@ class ContinuousNormalizingFlow(GenerativeModel):
         *,
         cond: SamplesLike | None = None,
         guidance: ArrayLike | None = None,
+        observed: None = None,
     ) -> Samples:
         """Draw samples with the leading axes `n`, or one for each condition if `n` is left out.
 
         `guidance` is 1 for the plain conditional model and 0 for the unconditional one.
         """
+        refuse_observed(observed)
         return call(
             _sample, self, key=key, n=n, cond=cond, guidance=checked_guidance(self, guidance)
         )
@@ -149,11 +154,13 @@ class ContinuousNormalizingFlow(GenerativeModel):
         cond: SamplesLike | None = None,
         key: PRNGKeyArray | None = None,
         guidance: ArrayLike | None = None,
+        observed: None = None,
     ) -> Float[Array, "..."]:
         """The log-density in nats and the user's units. Leading axes of `x` and `cond` broadcast.
 
         A model that dequantises pixels or estimates the divergence needs a `key`.
         """
+        refuse_observed(observed)
         check_dequantizing_key(self, key)
         x = self.space.pack(x, "x")
         return _call_with_density(_log_prob, self, guidance, x=x, key=key, cond=cond)

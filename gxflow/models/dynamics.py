@@ -1,6 +1,7 @@
 """The right-hand sides of a model's ODEs."""
 
 import abc
+import contextlib
 from typing import ClassVar
 
 import equinox as eqx
@@ -44,13 +45,31 @@ class Dynamics(eqx.Module):
     ) -> Solution:
         """Carry `z` from `t0` to `t1` under the rows' conditions."""
         cond, valid = self.model.usable_conditions(rows)
+        with self._precision(integrator):
+            code = rows.map(lambda cond, _: self.model.vector_field.encode(cond), cond, valid)
+        return self.solve_encoded(integrator, z, code, valid, rows, t0, t1, ts)
+
+    def _precision(self, integrator: Integrator) -> contextlib.AbstractContextManager:
         tolerance = None if integrator.steps else max(integrator.rtol, integrator.atol)
+        return precision.for_solve(density=self.integrals > 0, tolerance=tolerance)
+
+    def solve_encoded(
+        self,
+        integrator: Integrator,
+        z: Array,
+        code: Code,
+        valid: Array,
+        rows: Rows,
+        t0: ArrayLike,
+        t1: ArrayLike,
+        ts: Array | None = None,
+    ) -> Solution:
+        """The same, given each row's encoded condition and whether it is usable."""
 
         def rates(t: Array, x: Array, args: tuple[Code, Array | None]) -> tuple[Array, Array]:
             return self.rates(t, x, *args)
 
-        with precision.for_solve(density=self.integrals > 0, tolerance=tolerance):
-            code = rows.map(lambda cond, _: self.model.vector_field.encode(cond), cond, valid)
+        with self._precision(integrator):
             args = code, self.draw(rows, z)
             width = rows.fitting(lambda x, args: rates(jnp.zeros(()), x, args), z, args).width
             return integrator.solve(

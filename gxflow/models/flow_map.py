@@ -17,7 +17,7 @@ from ..solvers.samplers import Grid, Pushforward, Sampler, UniformGrid
 from ..spaces.base import Samples, SamplesLike, Space
 from ..spaces.transforms import Transform
 from ..storage import register
-from .base import GenerativeModel, checked_guidance, solver_defaults
+from .base import GenerativeModel, checked_guidance, refuse_observed, solver_defaults
 from .cnf import ContinuousNormalizingFlow
 from .conditions import Code
 from .fields import NetField, net_field
@@ -100,6 +100,7 @@ class FlowMap(GenerativeModel):
         guidance: ArrayLike | None = None,
         sampler: Sampler | None = None,
         grid: Grid | None = None,
+        observed: None = None,
     ) -> Samples:
         """Draw samples in `steps` jumps.
 
@@ -111,7 +112,9 @@ class FlowMap(GenerativeModel):
             guidance: 1 is the plain conditional model and 0 the unconditional one.
             sampler: `Pushforward()`, the default, or `Restart()`.
             grid: `UniformGrid()`, the default, or `EtaGrid()`.
+            observed: Refused: only a joint model takes it.
         """
+        refuse_observed(observed)
         options = _options(self, steps, guidance, sampler, grid)
         return call(_sample, self, key=key, n=n, cond=cond, **options)
 

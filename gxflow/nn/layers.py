@@ -22,7 +22,7 @@ class Dense(eqx.Module):
     bias: Float[Array, " outputs"]
 
     def __init__(self, inputs: int, outputs: int, *, key: PRNGKeyArray, gain: float = 1.0) -> None:
-        self.weight = normal(key, (inputs, outputs), gain / inputs**0.5)
+        self.weight = normal(key, (inputs, outputs), gain / max(inputs, 1) ** 0.5)
         self.bias = normal(key, (outputs,), 0.0)
 
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:

@@ -13,7 +13,8 @@ from ..models.base import GenerativeModel, solver_defaults
 from ..models.cnf import ContinuousNormalizingFlow
 from ..models.fields import NetField, net_field
 from ..models.flow_map import FlowMap
-from ..models.mixture import MixtureField
+from ..models.joint import JointFlow
+from ..models.joint_field import JointField
 from ..models.parameterizations import EDMParameterization, Parameterization
 from ..paths import ConditionalOptimalTransport, Path
 from ..spaces.base import Space
@@ -42,7 +43,7 @@ class Parts(NamedTuple):
     net: Any = None
     encoder: Callable[[Array], Array | None] | None = None
     active: Callable[[Any], Array] | None = None
-    fit_base: Callable[[int], MixtureField | None] = lambda times: None
+    fit_base: Callable[[int], Any] = lambda times: None
 
     def flow(
         self, path: Path | None, parameterization: Parameterization | None, *, has_score: bool
@@ -69,6 +70,17 @@ class Parts(NamedTuple):
         field = self._field(path, parameterization, times=2, base=base)
         return FlowMap(field, start=start, has_score=has_score, **self._declaration())
 
+    def joint_flow(self, *, is_joint: bool) -> JointFlow:
+        if self.source is not None:
+            raise ValueError(
+                "Categories and joint models start from their own noise. Leave out `source`."
+            )
+        field = JointField(
+            self.net, self.space.manifold, self.fit_base(1), self.shape, self.encoder
+        )
+        divergence = solver_defaults(self.space, self.shape).get("divergence")
+        return JointFlow(field, is_joint=is_joint, divergence=divergence, **self._declaration())
+
     def _field(self, path: Path | None, form: Parameterization | None, **parts: Any) -> NetField:
         path, form = path or ConditionalOptimalTransport(), form or EDMParameterization()
         parts |= {"encoder": self.encoder, "active": self.active}
@@ -90,6 +102,8 @@ class Method(eqx.Module):
     needs_distances = False
     #: Whether it reads given source samples from `batch["x0"]`.
     needs_pairs = False
+    #: Whether NaN in `x` marks a value that is missing.
+    allows_gaps = False
     #: What the batch size must be a multiple of.
     group_size = 1
     #: The share of labels that it drops by default, so that the model can be guided.

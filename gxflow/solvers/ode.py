@@ -62,6 +62,12 @@ class Integrator(eqx.Module):
                 f"{type(self.solver).__name__} has no error estimate: pass `steps=` with it."
             )
 
+    def changed(self, **settings: Any) -> "Integrator":
+        """With the settings that are not None. A tolerance and no `steps` means adaptive ones."""
+        changes = {name: value for name, value in settings.items() if value is not None}
+        is_adaptive = changes.keys() & {"rtol", "atol"}
+        return dataclasses.replace(self, **({"steps": None} if is_adaptive else {}) | changes)
+
     @property
     def uses_lanes(self) -> bool:
         return self.steps is None and isinstance(self.solver, diffrax.AbstractERK)

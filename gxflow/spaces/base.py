@@ -1,6 +1,7 @@
 """The abstract space, and the abstract manifold."""
 
 import abc
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -12,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 from .._core.checks import Shape, as_numbers, check_finite
 from .scaling import Observations
 from .transforms import Identity, Transform
+from .variables import Variables
 
 #: An array, or for a product of spaces a dict of arrays.
 Samples = Any
@@ -48,6 +50,14 @@ class Space(eqx.Module):
         """Raise a `ValueError` if rows of training data do not belong to the space."""
         check_finite(x, name)
 
+    def check_points(self, x: np.ndarray, name: str) -> None:
+        """The check that a plain call makes of its input, in which rows may be NaN."""
+
+    def variables(self, shape: Shape) -> Variables:
+        """What each number of a sample of this shape is."""
+        point = math.prod(shape[len(shape) - self.manifold.ndim :])
+        return Variables.separate(shape, units=np.arange(math.prod(shape)) // point)
+
     def check_condition(self, x: np.ndarray, name: str) -> None:
         """The same for conditions."""
         self.check(x, name)
@@ -64,7 +74,10 @@ class Space(eqx.Module):
         """The one array that stands for the user's value."""
         if isinstance(x, Mapping):
             raise TypeError(f"`{name}` is a dict, but this model takes an array. Pass one.")
-        return as_numbers(x, name, keep_on_device=True)
+        x = as_numbers(x, name, keep_on_device=True)
+        if isinstance(x, np.ndarray) and x.ndim >= self.manifold.ndim:
+            self.check_points(x[None] if x.ndim == self.manifold.ndim else x, name)
+        return x
 
     def unpack(self, x: Array) -> PyTree[Array]:
         """The inverse of `pack`."""
@@ -145,17 +158,12 @@ class Manifold(Space):
         self.check_points(x, name)
 
     def check_points(self, x: np.ndarray, name: str) -> None:
-        """Raise a `ValueError` if any of these finite points is off the manifold."""
+        """Raise a `ValueError` if any finite point is off the manifold."""
         errors = np.abs(self.project(jnp.asarray(x, float)) - x) / np.maximum(np.abs(x), 1)
-        if not np.all(errors <= TOLERANCE):
-            row = np.argwhere(~(errors <= TOLERANCE))[0, 0]
+        is_finite = np.isfinite(x).all(tuple(range(-self.ndim, 0)), keepdims=True)
+        if (wrong := is_finite & ~(errors <= TOLERANCE)).any():
+            row = np.argwhere(wrong)[0, 0]
             raise ValueError(
                 f"Row {row} of `{name}` is not on {type(self).__name__}. "
                 "Pass it through the space's `project`, or choose another space."
             )
-
-    def pack(self, x: Any, name: str) -> Any:
-        x = super().pack(x, name)
-        if isinstance(x, np.ndarray) and x.ndim >= self.ndim and np.isfinite(x).all():
-            self.check_points(x[None] if x.ndim == self.ndim else x, name)
-        return x

@@ -191,7 +191,7 @@ class Rotations(Manifold):
                 "or angles with scipy's Rotation.as_matrix."
             )
         skewed = np.abs(x.swapaxes(-1, -2) @ x - np.eye(3)).max((-2, -1)) > 2 * TOLERANCE
-        if (wrong := skewed | (np.linalg.det(x) < 0)).any():
+        if (wrong := skewed | (np.linalg.det(np.nan_to_num(x)) < 0)).any():
             fault = "is not orthogonal" if skewed[wrong][0] else "is a reflection"
             raise ValueError(
                 f"Row {np.argwhere(wrong)[0, 0]} of `{name}` {fault}, so it is not a rotation. "

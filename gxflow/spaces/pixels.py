@@ -21,7 +21,7 @@ def fit_pixels(data: Observations, scale: Transform) -> Transform:
     """`scale`, with what keeps samples to the values that such images can have."""
     if is_pixels(data.x) and data.source is not None:
         raise ValueError("With a `source`, pass images as floats: images.astype('float32').")
-    rows, low, high = data.typical(), float(data.x.min()), float(data.x.max())
+    rows, low, high = data.typical(), float(np.nanmin(data.x)), float(np.nanmax(data.x))
     at_low, at_high = np.mean(rows == low), np.mean(rows == high)
     cells = [Pixels()] if is_pixels(data.x) else []
     if low < high and at_low + at_high > 1 - 1e-9:
@@ -42,6 +42,7 @@ def fit_image_scale(images: np.ndarray) -> Standardize:
     Pixels share one range, so a row or column that spans under 2% of it has other units.
     """
     rows = sample_rows(images).astype(float)
+    rows = np.where(np.isnan(rows), np.nanmean(rows, 0), rows)
     whole = np.ptp(rows, (0, 1, 2))
     spans = (np.ptp(rows, (0, axis)) for axis in (1, 2))
     own_units = any(np.any((span > 0) & (span < _NARROW * whole)) for span in spans)

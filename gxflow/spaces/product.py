@@ -17,6 +17,7 @@ from .base import Manifold, Space
 from .real import Euclidean
 from .scaling import Observations
 from .transforms import Transform
+from .variables import Variables
 
 
 def split(x: Any, shapes: tuple[Shape, ...]) -> list[Any]:
@@ -84,6 +85,11 @@ class Product(Space):
         for entry, space, part in self.entries(x):
             space.check_condition(part, f"{name}[{entry!r}]")
 
+    def variables(self, shape: Shape) -> Variables:
+        return Variables.joined(
+            [s.variables(n) for s, n in zip(self.spaces, self.shapes, strict=True)]
+        )
+
     def is_usable(self, cond: Array) -> Bool[Array, "..."]:
         return _join([space.is_usable(part) for _, space, part in self.entries(cond)], ())
 
@@ -116,7 +122,7 @@ class Product(Space):
         return packed if packed.dtype.kind == "f" else packed.astype(float_dtype())
 
     def unpack(self, x: Array) -> PyTree[Array]:
-        return {name: part for name, _, part in self.entries(x)}
+        return {name: space.unpack(part) for name, space, part in self.entries(x)}
 
 
 @register

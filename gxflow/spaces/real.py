@@ -45,9 +45,9 @@ class Euclidean(Manifold):
         return jnp.multiply(alpha, x1) + sigma * (x1 + v)
 
 
-def _hashable(side: Any) -> Any:
+def as_hashable(side: Any) -> Any:
     side = np.asarray(side).tolist()
-    return tuple(map(_hashable, side)) if isinstance(side, list) else side
+    return tuple(map(as_hashable, side)) if isinstance(side, list) else side
 
 
 @register
@@ -59,8 +59,8 @@ class Real(Space):
         high: The same for upper bounds.
     """
 
-    low: Any = eqx.field(default=None, static=True, converter=_hashable)
-    high: Any = eqx.field(default=None, static=True, converter=_hashable)
+    low: Any = eqx.field(default=None, static=True, converter=as_hashable)
+    high: Any = eqx.field(default=None, static=True, converter=as_hashable)
 
     @property
     def manifold(self) -> Manifold:

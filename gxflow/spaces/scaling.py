@@ -72,8 +72,8 @@ def sample_rows(x: np.ndarray, drawn: np.ndarray | None = None) -> np.ndarray:
 def fit_shared_scale(*sets: np.ndarray) -> Standardize:
     """One shift and one scalar scale for all sets, which keeps distances in proportion."""
     rows = [sample_rows(x).astype(float) for x in sets]
-    shift = np.mean([x.mean(0) for x in rows], 0)
-    spread = math.sqrt(np.mean([np.mean((x - shift) ** 2) for x in rows]))
+    shift = np.mean([np.nanmean(x, 0) for x in rows], 0)
+    spread = math.sqrt(np.mean([np.nanmean((x - shift) ** 2) for x in rows]))
     return Standardize(shift, spread or 1.0)
 
 
@@ -97,7 +97,7 @@ def fit_columns(data: Observations, bounds: Bounds | None = None) -> Transform:
         unbounded = np.asarray(jax.jit(Bounded.forward)(parts[0], rows), float)
         rows = np.where(np.isnan(rows), np.nan, unbounded)
     if data.shared_scale:
-        parts.append(fit_shared_scale(np.where(np.isnan(rows), np.nanmean(rows, 0), rows)))
+        parts.append(fit_shared_scale(rows))
     else:
         fits = [_fit_asinh(column) for column in rows.reshape(len(rows), -1).T]
         center, width = np.array(fits, float_dtype()).T.reshape(2, *x.shape[1:])

@@ -1,19 +1,23 @@
 """Arrays whose leading axes have a meaning: images, series and sets."""
 
+import dataclasses
+import math
 from typing import ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from .._core.checks import check_finite
+from .._core.checks import Shape, check_finite
 from ..storage import register
 from . import pixels, scaling
 from .base import Manifold, Space
 from .real import Real
 from .scaling import Observations
 from .transforms import Transform
+from .variables import Variables
 
 
 class Structured(Space):
@@ -42,6 +46,23 @@ class Structured(Space):
     def check(self, x: np.ndarray, name: str) -> None:
         self.check_layout(x, name)
         self.element.check(x, name)
+
+    def check_points(self, x: np.ndarray, name: str) -> None:
+        self.element.check_points(x, name)
+
+    def variables(self, shape: Shape) -> Variables:
+        """Every position has the kinds of the first."""
+        kinds = np.arange(math.prod(shape)) % math.prod(shape[min(self.layouts) - 1 :])
+        return dataclasses.replace(self.element.variables(shape), kinds=kinds)
+
+    def is_usable(self, cond: Array) -> Bool[Array, "..."]:
+        return self.element.is_usable(cond)
+
+    def features(self, cond: Array) -> Array:
+        return self.element.features(cond)
+
+    def unpack(self, x: Array) -> Array:
+        return self.element.unpack(x)
 
     def check_layout(self, x: np.ndarray, name: str) -> None:
         if x.ndim - max(self.manifold.ndim - 1, 0) not in self.layouts:
@@ -109,4 +130,9 @@ class Set(Structured):
 
     def is_usable(self, cond: Array) -> Bool[Array, "..."]:
         is_padding = jnp.isnan(cond).all(tuple(range(1, cond.ndim)), keepdims=True)
-        return jnp.isfinite(cond) | (is_padding & ~is_padding.all())
+        return self.element.is_usable(cond) | (is_padding & ~is_padding.all())
+
+    def features(self, cond: Array) -> Array:
+        features = self.element.features(cond)
+        is_padding = jnp.isnan(cond).reshape(len(cond), -1).all(1)
+        return jax.vmap(jnp.where, (0, None, 0))(is_padding, jnp.nan, features)

@@ -32,6 +32,7 @@ def upgrade(version: int, header: Header, arrays: Arrays) -> tuple[Header, Array
 
 def _from_version_1(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
     header = _map_modules(_map_modules(header, _without_solver_defaults), _with_space)
+    header = _renamed(header, {"gxflow.Table": "gxflow.FrequencyTable"})
     if header["kind"] != "checkpoint":
         return header, arrays
     identity = header["identity"]
@@ -70,6 +71,18 @@ def _with_space(name: str, fields: Fields) -> Fields:
     real = {"class": "gxflow.Real", "fields": {"low": None, "high": None}}
     image = {"class": "gxflow.Image", "fields": {"element": real}}
     return fields | {"space": image if is_grey or is_colour else real}
+
+
+def _renamed(node: Any, names: dict[str, str]) -> Any:
+    """A description with its classes under their new names."""
+    if isinstance(node, list):
+        return [_renamed(item, names) for item in node]
+    if not isinstance(node, dict):
+        return node
+    return {
+        k: names.get(v, v) if k == "class" and isinstance(v, str) else _renamed(v, names)
+        for k, v in node.items()
+    }
 
 
 def _map_modules(node: Any, change: Callable[[str, Fields], Fields]) -> Any:

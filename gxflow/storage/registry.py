@@ -72,7 +72,14 @@ def lookup(name: str, origin: list[str] | None = None) -> Any:
     if name not in _registered and name.startswith("gxflow."):
         # Public names are lazy, and a class registers itself when its module loads.
         package = importlib.import_module("gxflow")
-        for public in name.removeprefix("gxflow."), "FlowMap", "DeepSet":
+        for public in (
+            name.removeprefix("gxflow."),
+            "FlowMap",
+            "DeepSet",
+            "JointFlow",
+            "Table",
+            "FrequencyTable",
+        ):
             if name not in _registered:
                 getattr(package, public, None)
     if name not in _registered:

@@ -1,77 +1,192 @@
-"""A table's columns as numbers, and back."""
+"""A table's columns as a category, a number or both, and back."""
 
-import unicodedata
-from typing import Any
+import warnings
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
 
 from ..storage import register
+from .cells import spelling
+from .notations import Floats, Notation
 
-#: The code of a value that training never saw. An empty cell has the code 0.
-UNKNOWN = -1
 
+class Encoded(NamedTuple):
+    """A column's cells. NaN stands for what is not known or does not exist."""
 
-@register
-class NumberColumn(eqx.Module):
-    """Real or whole numbers. The flow sees them less `offset`, so that float32 resolves them."""
-
-    name: Any
-    dtype: str
-    whole: bool
-    sparse: bool  # whether training saw empty cells
-    offset: float
-    typical: float
-    low: float
-    high: float
-
-    def describe(self) -> str:
-        kind = "whole numbers" if self.whole else "real numbers"
-        return kind + (", some empty" if self.sparse else "")
-
-    def encode(self, series: pd.Series) -> Float[np.ndarray, " n"]:
-        """Empty cells are NaN."""
-        return as_floats(series) - self.offset
-
-    def decode(self, values: Float[np.ndarray, " n"]) -> pd.Series:
-        if self.whole:
-            values = np.round(values + self.offset) + 0.0  # no negative zero
-        else:
-            # Digits past float32's would be noise in a file.
-            scale = 10.0 ** (6 - np.floor(np.log10(np.abs(values).clip(1e-30))))
-            values = np.round(values * scale) / scale + self.offset
-        series = pd.Series(values.clip(self.low, self.high))
-        needs_gaps = self.dtype.startswith(("int", "uint")) and series.hasnans
-        return series if needs_gaps else series.astype(self.dtype)
+    codes: Floats
+    numbers: Floats
+    is_empty: np.ndarray
+    is_new: np.ndarray  # a value that the model has no place for
 
 
 @register
-class TextColumn(eqx.Module):
-    """Categories: text, true or false, or anything in a pandas categorical."""
+class Categories(eqx.Module):
+    """Text, true or false, or anything in a categorical. An empty cell is the last category."""
 
     name: Any
     dtype: str
     values: tuple
-    ordered: bool = False
+    ordered: bool
+    has_empty: bool
+    has_number = False
+
+    @property
+    def size(self) -> int:
+        return len(self.values) + self.has_empty
 
     def describe(self) -> str:
-        return f"{len(self.values)} " + ("category" if len(self.values) == 1 else "categories")
+        noun = "category" if len(self.values) == 1 else "categories"
+        return f"{len(self.values)} {noun}" + ", some empty" * self.has_empty
 
-    def encode(self, series: pd.Series) -> Int[np.ndarray, " n"]:
-        known = {spelling(value): code for code, value in enumerate(self.values, 1)}
+    def encode(self, series: pd.Series) -> Encoded:
+        empty = len(self.values)
+        known = {spelling(value): code for code, value in enumerate(self.values)} | {"": empty}
         indices, distinct = pd.factorize(series)
-        codes = [known.get(spelling(v), UNKNOWN) if spelling(v) else 0 for v in distinct]
-        return np.array([*codes, 0], np.int32)[indices]
+        codes = np.array([*(known.get(spelling(v), np.nan) for v in distinct), empty], float)[
+            indices
+        ]
+        nothing = np.full(len(codes), np.nan)
+        return Encoded(
+            np.where(codes < self.size, codes, np.nan), nothing, codes == empty, np.isnan(codes)
+        )
 
-    def decode(self, codes: Int[np.ndarray, " n"]) -> pd.Series:
-        series = pd.Series(pd.Categorical.from_codes(codes - 1, self.values, self.ordered))  # pyright: ignore[reportArgumentType]
+    def decode(self, codes: Floats, numbers: Floats) -> pd.Series:
+        codes = np.where((codes >= 0) & (codes < len(self.values)), codes, -1).astype(int)
+        values = pd.Index(self.values, dtype=object if self.dtype != "category" else None)
+        series = pd.Series(pd.Categorical.from_codes(codes, values, self.ordered))  # pyright: ignore[reportArgumentType]
         if self.dtype == "category":
             return series
-        # A plain bool has no empty value, and before pandas 3 neither has "str".
-        typed = series.astype(object).astype(self.dtype)
-        return typed if typed.hasnans == series.hasnans else series.astype(object)
+        # A plain bool or integer has no empty value, and before pandas 3 neither has "str".
+        series = series.astype(object)
+        if (
+            series.hasnans
+            and self.dtype.startswith(("bool", "int", "uint"))
+            and self.dtype != "boolean"
+        ):
+            return series
+        typed = series.astype(self.dtype)
+        return typed if typed.hasnans == series.hasnans else series
+
+
+@register
+class Numbers(eqx.Module):
+    """Numbers, of which some values may be atoms, with probabilities of their own.
+
+    A code says whether a cell is a free number, one of the atoms, or empty.
+
+    Attributes:
+        has_number: Whether there are free numbers. If so, they have the code 0.
+        step: The spacing of the values that free numbers take, or 0 if they take any.
+        origin: One of those values. The model sees numbers less it, so that float32 resolves them.
+        low: Free numbers are reflected back above this.
+        high: And below this.
+        bounds: The user's limits, outside which a value is impossible.
+        seen: Limits well outside the training values.
+    """
+
+    name: Any
+    notation: Notation
+    atoms: tuple[float, ...]
+    has_number: bool
+    has_empty: bool
+    step: float
+    origin: float
+    low: float
+    high: float
+    bounds: tuple[float, float]
+    seen: tuple[float, float]
+
+    @property
+    def size(self) -> int:
+        """The number of codes, or 0 if every cell is a free number."""
+        size = self.has_number + len(self.atoms) + self.has_empty
+        return 0 if size == self.has_number else size
+
+    @property
+    def ordered(self) -> bool:
+        return not self.has_number
+
+    @property
+    def is_whole(self) -> bool:
+        return self.step >= 1 and self.step % 1 == 0 and self.origin % 1 == 0
+
+    def describe(self) -> str:
+        words = self.notation.noun or ("whole numbers" if self.is_whole else "real numbers")
+        if not self.has_number:
+            words += f", {len(self.atoms)} distinct"
+        elif self.atoms:
+            words += f", {len(self.atoms)} of them common"
+        if self.has_number and self.step not in (0, 1) and not self.notation.noun:
+            words += f", in steps of {self.step:g}"
+        return words + ", some empty" * self.has_empty
+
+    def encode(self, series: pd.Series) -> Encoded:
+        values = self.notation.read(series)
+        if np.isinf(values).any():
+            raise ValueError(
+                f"Column {self.name!r} holds infinity in data row {np.isinf(values).argmax() + 1}. "
+                "Empty that cell or drop the row."
+            )
+        is_empty, atoms = np.isnan(values), np.array(self.atoms or [np.nan])
+        nearest = np.searchsorted((atoms[1:] + atoms[:-1]) / 2, np.nan_to_num(values))
+        tolerance = self.step / 100 or 1e-7 * np.abs(atoms[nearest] - self.origin)
+        is_atom = np.abs(values - atoms[nearest]) <= tolerance
+        is_free = ~is_atom & ~is_empty
+        # With no free numbers, a new value stands as its nearest atom.
+        codes = np.where(is_free & self.has_number, 0, nearest + self.has_number)
+        codes = np.where(is_empty, self.size - 1 if self.has_empty else np.nan, codes)
+        numbers = np.where(is_free, values - self.origin, np.nan)
+        return Encoded(codes, numbers, is_empty, is_free & (not self.has_number))
+
+    def decode(self, codes: Floats, numbers: Floats) -> pd.Series:
+        return self.notation.write(self.values(codes, numbers))
+
+    def values(self, codes: Floats, numbers: Floats) -> Floats:
+        low, high = self.low - self.origin, self.high - self.origin
+        numbers = np.where(
+            numbers < low, 2 * low - numbers, np.where(numbers > high, 2 * high - numbers, numbers)
+        )
+        numbers = numbers.clip(low + self.step / 100, high - self.step / 100)
+        if not self.step:  # digits past float32's would be noise in a file
+            scale = 10.0 ** (6 - np.floor(np.log10(np.abs(numbers).clip(1e-30))))
+            numbers = np.round(numbers * scale) / scale
+        free = self.rounded(numbers + self.origin).clip(self.low, self.high)
+        if not self.size:
+            return free
+        table = np.array([*[np.nan] * self.has_number, *self.atoms, np.nan, np.nan])
+        return np.where(
+            (codes == 0) & self.has_number, free, table[np.nan_to_num(codes, nan=-1).astype(int)]
+        )
+
+    def rounded(self, values: Floats) -> Floats:
+        if not self.step:
+            return values
+        return np.round(
+            self.origin + self.step * np.round((values - self.origin) / self.step),
+            0 if self.is_whole else 6,
+        )
+
+    def warn_if_far(self, series: pd.Series) -> None:
+        values = self.notation.read(series)
+        if (is_far := (values < self.seen[0]) | (values > self.seen[1])).any():
+            warnings.warn(
+                f"Column {self.name!r} is {series.iloc[is_far.argmax()]}, far outside what "
+                "training saw, "
+                f"so the result is a guess ({is_far.sum()} such rows).",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+
+    def log_cell(self, cells: Encoded) -> Floats:
+        """What makes every score of whole numbers a probability, and of decimals a density."""
+        is_free = ~np.isnan(cells.numbers) & self.has_number
+        if not self.step or not self.has_number:
+            return np.zeros(len(is_free))
+        return np.log(self.step) * (
+            is_free if self.is_whole else -1.0 * (~is_free & ~cells.is_empty)
+        )
 
 
 @register
@@ -85,35 +200,4 @@ class LeftOut(eqx.Module):
         return f"left out: {self.reason}"
 
 
-Column = NumberColumn | TextColumn | LeftOut
-
-
-def spelling(value: Any) -> str:
-    """What identifies a category, however a reader typed it: 3, 3.0 and " 3" are one."""
-    is_whole = isinstance(value, float | np.floating) and float(value).is_integer()
-    return unicodedata.normalize("NFC", str(int(value) if is_whole else value).strip())
-
-
-def parse_numbers(series: pd.Series) -> tuple[Float[np.ndarray, " n"], np.ndarray]:
-    """The cells as numbers, and a mask of those that hold something else."""
-    if pd.api.types.is_numeric_dtype(series):
-        return series.to_numpy(float, na_value=np.nan), np.zeros(len(series), bool)
-    indices, distinct = pd.factorize(series)
-    words = pd.Series([spelling(value) for value in distinct], dtype=object)
-    numbers = np.asarray(pd.to_numeric(words, errors="coerce"), float)
-    other = np.isnan(numbers) & ~words.str.lower().isin(["", "na", "nan", "none", "null"])
-    return np.append(numbers, np.nan)[indices], np.append(other, False)[indices]
-
-
-def as_floats(series: pd.Series) -> Float[np.ndarray, " n"]:
-    numbers, other = parse_numbers(series)
-    if other.any():
-        row = int(other.argmax())
-        raise ValueError(
-            f"Column {series.name!r} holds numbers, but data row {row + 1} holds "
-            f"{series.iloc[row]!r} ({other.sum()} such cells). If that means an empty cell, say so "
-            f"with --na {series.iloc[row]!r}; for decimal commas, pass --decimal ','; if the "
-            f"column holds categories, pass --text {series.name!r}. In Python, clean the column or "
-            "cast it to 'category'."
-        )
-    return numbers
+Column = Categories | Numbers | LeftOut

@@ -1,5 +1,6 @@
 """Deciding how to treat each column of a data frame."""
 
+import dataclasses
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -7,13 +8,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .columns import Column, LeftOut, NumberColumn, TextColumn, as_floats, parse_numbers, spelling
+from .cells import check_names, parse_numbers, spelling
+from .columns import Categories, Column, LeftOut, Numbers
+from .notations import Dressed, Durations, Moments, Notation, Plain
+from .numbers import fit_numbers
 
 MAX_COLUMNS = 2_000
 MAX_CATEGORIES = 50_000
 
 _SAMPLED_VALUES = 2_000
-_FEW_WHOLE_VALUES = 32  # such a column is a scale or a code, and samples stay on it
+_FEW_MOMENTS = 128  # such a column holds slots, and samples stay on them
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
     rf"(?:\d{{4}}[-/](?:0[1-9]|1[0-2])|\d{{1,4}}([-/.])\d{{1,2}}\1\d{{1,4}}|\d{{1,2}}:\d\d\S*"
@@ -45,7 +49,7 @@ def infer_columns(
     for column in columns:
         if column.name in given and isinstance(column, LeftOut):
             raise ValueError(f"Column {column.name!r} cannot be given; it is {column.describe()}.")
-        if column.name in bounds and not isinstance(column, NumberColumn):
+        if column.name in bounds and not isinstance(column, Numbers):
             raise ValueError(f"Column {column.name!r} takes no bounds; it is {column.describe()}.")
     if all(isinstance(column, LeftOut) or column.name in given for column in columns):
         treated = "; ".join(
@@ -68,35 +72,54 @@ def plain_name(name: Any) -> Any:
     return name
 
 
-def check_names(frame: pd.DataFrame, names: Collection) -> None:
-    if frame.columns.has_duplicates:
-        repeated = list(frame.columns[frame.columns.duplicated()])  # pyright: ignore[reportArgumentType]
-        raise ValueError(f"More than one column is called {repeated[0]!r}. Rename them.")
-    if missing := [name for name in names if name not in frame.columns]:
-        raise ValueError(
-            f"These rows have no column {missing[0]!r}, only {list(frame.columns)}. "
-            "Add it, or correct the name."
-        )
-
-
 def _infer(series: pd.Series, is_given: bool, bounds: tuple | None) -> Column:
+    series = _in_plain_types(series)
     name, dtype = series.name, series.dtype
     if isinstance(dtype, pd.CategoricalDtype):
-        return _text_column(series, list(dtype.categories), bool(dtype.ordered))
-    if dtype.kind in "mM" or isinstance(dtype, pd.PeriodDtype):
-        return LeftOut(name, "dates or times")
+        return _categories(series, list(dtype.categories), bool(dtype.ordered))
+    if isinstance(dtype, pd.PeriodDtype | pd.IntervalDtype):
+        return LeftOut(name, "periods or intervals; cast them to 'category' to model them")
     if dtype.kind == "c":
         return LeftOut(name, "complex numbers")
+    if dtype.kind in "mM":
+        return _numbers(
+            series, (Moments if dtype.kind == "M" else Durations)(str(dtype)), is_given, bounds
+        )
+    if (
+        dtype.kind in "iu"
+        and series.notna().any()
+        and max(-int(series.min()), int(series.max())) > 2**53
+    ):
+        return _as_text(series, "integers above 2^53, which floats would round")
     if dtype.kind in "iuf":
-        return _number_column(series, str(dtype), is_given, bounds)
+        return _numbers(series, Plain(str(dtype)), is_given, bounds)
     if pd.api.types.is_object_dtype(dtype) and not all(map(pd.api.types.is_hashable, series)):
         return LeftOut(name, "lists or other containers")
+    return _infer_from_text(series, is_given, bounds)
+
+
+def _in_plain_types(series: pd.Series) -> pd.Series:
+    dtype = series.dtype
+    if isinstance(dtype, pd.SparseDtype):
+        return series.sparse.to_dense()
+    if str(dtype).startswith("dictionary<"):
+        return series.astype(object).astype("category")
+    if isinstance(dtype, pd.ArrowDtype) and dtype.kind not in "iufbU":
+        return pd.Series(
+            series.astype(object).where(series.notna(), None).tolist(),
+            series.index,
+            name=series.name,
+        )
+    return series
+
+
+def _infer_from_text(series: pd.Series, is_given: bool, bounds: tuple | None) -> Column:
     counts = series.value_counts(sort=False)
     counts = counts[[bool(spelling(value)) for value in counts.index]]
-    words = pd.Series([spelling(value) for value in counts.index[:_SAMPLED_VALUES]], dtype=object)
-    if words.empty:
-        return LeftOut(name, "empty")
-    weights = np.asarray(counts)[:_SAMPLED_VALUES]
+    if counts.empty:
+        return LeftOut(series.name, "empty")
+    every = pd.Series([spelling(value) for value in counts.index], dtype=object)
+    words, weights = every[:_SAMPLED_VALUES], np.asarray(counts)[:_SAMPLED_VALUES]
 
     def mostly(matches: Any) -> bool:
         # A common marker such as "?" must not outvote many distinct numbers.
@@ -105,19 +128,30 @@ def _infer(series: pd.Series, is_given: bool, bounds: tuple | None) -> Column:
         )
 
     if mostly([bool(_DATE.fullmatch(word)) for word in words]):
-        return LeftOut(name, "dates or times")
+        readings = Moments.readings(every)
+        is_slots = len(every) <= min(_FEW_MOMENTS, counts.sum() / 5) and not is_given
+        if len(readings) == 1 and not is_slots:
+            return _numbers(series, readings[0], is_given, bounds)
+        fault = "whose days could be months" if readings else "in several formats"
+        return _as_text(series, f"dates or times {fault}; convert them with pd.to_datetime")
     is_code = words.str.fullmatch(r"0\d+").any() and words.str.fullmatch(r"\d+").all()
-    numeric = np.isfinite(parse_numbers(words)[0]) | [
-        bool(_DRESSED_NUMBER.fullmatch(w)) for w in words
-    ]
-    if mostly(numeric) and not is_code:
-        return _number_column(series, "float64", is_given, bounds)
-    if len(counts) > max(10, counts.sum() / 2):
-        return LeftOut(name, "identifiers or free text")
-    return _text_column(series, sorted(counts.index, key=spelling))
+    is_dressed = [bool(_DRESSED_NUMBER.fullmatch(word)) for word in words]
+    if is_code or not mostly(np.isfinite(parse_numbers(words)[0]) | is_dressed):
+        return _as_text(series, "identifiers or free text")
+    if words.str.fullmatch(r"-?\d{16,}").any():
+        return _as_text(series, "integers above 2^53, which floats would round")
+    return _numbers(series, Dressed.of(every) or Plain("float64"), is_given, bounds)
 
 
-def _text_column(series: pd.Series, values: list, ordered: bool = False) -> TextColumn:
+def _as_text(series: pd.Series, reason: str) -> Column:
+    """Categories if values recur, or else left out for this reason."""
+    distinct = series.dropna().unique()
+    if len(distinct) > max(10, series.count() / 2):
+        return LeftOut(series.name, reason)
+    return _categories(series, sorted(distinct, key=spelling))
+
+
+def _categories(series: pd.Series, values: list, ordered: bool = False) -> Column:
     plain = [value.item() if isinstance(value, np.generic) else value for value in values]
     plain = [v if isinstance(v, bool | int | float) else spelling(v) for v in plain]
     distinct = tuple({spelling(value): value for value in plain if spelling(value)}.values())
@@ -126,20 +160,20 @@ def _text_column(series: pd.Series, values: list, ordered: bool = False) -> Text
             f"Column {series.name!r} has {len(distinct)} categories, over the limit of "
             f"{MAX_CATEGORIES}. Merge the rare ones, or drop it."
         )
-    return TextColumn(series.name, str(series.dtype), distinct, ordered)
+    column = Categories(series.name, str(series.dtype), distinct, ordered, False)
+    is_empty = column.encode(series).is_empty
+    return (
+        LeftOut(series.name, "empty")
+        if is_empty.all()
+        else dataclasses.replace(column, has_empty=bool(is_empty.any()))
+    )
 
 
-def _number_column(series: pd.Series, dtype: str, is_given: bool, bounds: tuple | None) -> Column:
-    numbers = as_floats(series)
-    if np.isinf(numbers).any():
-        raise ValueError(
-            f"Column {series.name!r} holds infinity in data row {np.isinf(numbers).argmax() + 1}. "
-            "Empty that cell or drop the row."
-        )
-    values = numbers[~np.isnan(numbers)]
+def _numbers(series: pd.Series, notation: Notation, is_given: bool, bounds: tuple | None) -> Column:
+    cells = notation.read(series)
+    values = cells[np.isfinite(cells)]  # `encode` refuses infinity
     if not len(values):
         return LeftOut(series.name, "empty")
-    whole = bool(np.all(values == np.round(values)))
     low, high = (
         far if side is None else float(side)
         for side, far in zip(bounds or (None, None), (-np.inf, np.inf), strict=True)
@@ -149,25 +183,26 @@ def _number_column(series: pd.Series, dtype: str, is_given: bool, bounds: tuple 
             f"Column {series.name!r} runs from {values.min():g} to {values.max():g}, outside its "
             f"bounds {bounds}. Give bounds that hold all the data."
         )
-    if whole:
-        distinct = np.unique(values)
-        if not is_given and (reason := _names_rows(series.name, values, distinct)):
-            return LeftOut(series.name, reason)
-        low, high = np.ceil(max(low, 0 if distinct[0] >= 0 else low)), np.floor(high)
-        if len(distinct) <= _FEW_WHOLE_VALUES and np.ptp(distinct) < 2 * len(distinct):
-            low, high = distinct[0], distinct[-1]
-        if dtype.lower().startswith(("int", "uint")):
-            limits = np.iinfo(dtype.lower().partition("[")[0])
-            # The largest 64-bit integers round up as floats, and would wrap around.
-            low, high = max(low, limits.min), min(high, np.floor(np.nextafter(limits.max + 1.0, 0)))
-    typical = float(np.quantile(values, 0.5, method="nearest"))
-    offset = typical if abs(typical) > 100 * values.std() else 0.0
-    sparse = len(values) < len(numbers)
-    return NumberColumn(series.name, dtype, whole, sparse, offset, typical, float(low), float(high))
+    is_whole = isinstance(notation, Plain) and np.all(values == np.round(values))
+    if (
+        is_whole
+        and not is_given
+        and (reason := _names_rows(series.name, values, np.unique(values)))
+    ):
+        return LeftOut(series.name, reason)
+    return fit_numbers(
+        series.name,
+        notation,
+        np.where(np.isinf(cells), np.nan, cells),
+        series.dtype,
+        is_given,
+        (low, high),
+    )
 
 
 def _names_rows(name: Any, values: np.ndarray, distinct: np.ndarray) -> str | None:
-    if len(values) < 10:
+    is_years = distinct[0] >= 1500 and distinct[-1] <= 2200 and not _ID_NAME.search(str(name))
+    if len(values) < 10 or is_years:
         return None
     if len(distinct) == len(values) and np.ptp(distinct) < 2 * len(values) and len(values) >= 20:
         return "row numbers"

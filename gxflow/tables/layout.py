@@ -1,118 +1,80 @@
-"""How a table's cells are arranged for the frequencies and the flow."""
+"""How a table's cells lie in the joint model's vector: every code, then every free number."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+import dataclasses
+from typing import Any
 
-import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Float
 
-from .._core.checks import float_dtype
-from ..spaces.ranges import SeenRange
-from ..spaces.transforms import Transform
-from ..storage import register
-from .columns import Column, NumberColumn, TextColumn
-from .frequencies import Regions
-from .inference import check_names
-
-C = TypeVar("C", NumberColumn, TextColumn)
-
-_ONE_HOT_LIMIT, _EMBEDDING_SIZE = 16, 8
+from ..spaces.categorical import Categorical
+from ..spaces.product import Product
+from ..spaces.real import Real
+from ..spaces.variables import Variables
+from .columns import Categories, Encoded, Numbers
 
 
-class Cells(NamedTuple):
-    """The given or the modelled columns of some rows."""
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The columns that are not left out, and the names of the given ones."""
 
-    codes: Int[np.ndarray, "n text"]
-    numbers: Float[np.ndarray, "n numeric"]  # with typical values in the empty cells
-    empty: Bool[np.ndarray, "n numeric"]
-
-
-@register
-class Layout(eqx.Module):
-    """A table's columns, and which of them are given."""
-
-    columns: tuple[Column, ...]
+    columns: list[Categories | Numbers]
     given: tuple
 
-    def pick(self, kind: type[C], *, given: bool) -> list[C]:
-        return [c for c in self.columns if isinstance(c, kind) and (c.name in self.given) == given]
+    @property
+    def coded(self) -> list[Categories | Numbers]:
+        return [column for column in self.columns if column.size]
 
-    def encode(self, frame: pd.DataFrame, *, given: bool) -> Cells:
-        text, numeric = self.pick(TextColumn, given=given), self.pick(NumberColumn, given=given)
-        check_names(frame, [column.name for column in (*text, *numeric)])
-        numbers = _stack(numeric, frame, float)
-        empty = np.isnan(numbers)
-        typical = np.array([column.typical - column.offset for column in numeric])
-        return Cells(_stack(text, frame, np.int32), np.where(empty, typical, numbers), empty)
+    @property
+    def numeric(self) -> list[Numbers]:
+        return [
+            column for column in self.columns if isinstance(column, Numbers) and column.has_number
+        ]
 
-    def sparse(self, *, given: bool) -> Bool[np.ndarray, " numeric"]:
-        return np.array([c.sparse for c in self.pick(NumberColumn, given=given)], bool)
-
-    def categories(self, cells: Cells, *, given: bool) -> Int[np.ndarray, "n k"]:
-        """The text codes, then a flag for each column that had empty cells in training."""
-        return np.hstack([cells.codes.clip(0), cells.empty[:, self.sparse(given=given)]])
-
-    def sizes(self, *, given: bool) -> list[int]:
-        sizes = [len(column.values) + 1 for column in self.pick(TextColumn, given=given)]
-        return sizes + [2] * int(self.sparse(given=given).sum())
-
-    def strata(self, given: Cells, regions: Regions | None) -> Int[np.ndarray, "n k"]:
-        """What the modelled categories' frequencies depend on."""
-        leaves = np.zeros(len(given.numbers), int) if regions is None else regions(given.numbers)
-        return np.hstack([leaves[:, None], self.categories(given, given=True)])
-
-    def condition(self, given: Cells, modelled: Cells) -> Float[np.ndarray, "n c"]:
-        """The flow's condition: the empty flags, every category, then the given numbers."""
-        categories = self.categories(given, given=True), self.categories(modelled, given=False)
-        return np.hstack([modelled.empty, *categories, given.numbers], dtype=float_dtype())
-
-
-def _stack(columns: Sequence[Any], frame: pd.DataFrame, dtype: Any) -> np.ndarray:
-    cells = [column.encode(frame[column.name]) for column in columns]
-    return np.array(cells, dtype).reshape(len(columns), len(frame)).T
-
-
-@register
-class RowEncoder(eqx.Module):
-    """From `Layout.condition` to the net's input: one-hot or learnt categories, scaled numbers."""
-
-    embeddings: tuple[Float[Array, "size features"] | None, ...]
-    scaling: Transform | None
-    sizes: tuple[int, ...] = eqx.field(static=True)
-    start: int = eqx.field(static=True)
-    seen: SeenRange | None = None
-
-    def __init__(self, layout: Layout, scaling: Transform | None, seen: SeenRange | None) -> None:
-        self.sizes = (*layout.sizes(given=True), *layout.sizes(given=False))
-        # Starting at zero, a rare category says nothing until the data gives it a meaning.
-        self.embeddings = tuple(
-            None if size <= _ONE_HOT_LIMIT else jnp.zeros((size, _EMBEDDING_SIZE))
-            for size in self.sizes
+    def space(self) -> Product:
+        codes = Categorical([c.size for c in self.coded], [c.ordered for c in self.coded])
+        return Product(
+            {"codes": codes, "numbers": Real()},
+            {"codes": len(self.coded), "numbers": len(self.numeric)},
         )
-        self.scaling, self.seen = scaling, seen
-        self.start = len(layout.pick(NumberColumn, given=False))
 
-    def __call__(self, cond: Float[Array, " c"]) -> Array | None:
-        stop = self.start + len(self.sizes)
-        codes = cond[self.start : stop].astype(int)
-        small = [(i, size) for i, size in enumerate(self.sizes) if size <= _ONE_HOT_LIMIT]
-        # Code 0 lights nothing, so an empty cell that training never saw stays neutral.
-        pairs = np.array([(i, code) for i, size in small for code in range(1, size)], int)
-        parts = [(codes[pairs[:, 0]] == pairs[:, 1]).astype(cond.dtype)] if len(pairs) else []
-        parts += [table[codes[i]] for i, table in enumerate(self.embeddings) if table is not None]
-        if self.scaling is not None:
-            parts.append(self.scaling.forward(self.seen(cond[stop:]) if self.seen else cond[stop:]))
-        return jnp.concatenate(parts) if parts else None
+    def variables(self) -> Variables:
+        """A column's code and number are observed together, and the number needs the code 0."""
+        names = [column.name for column in (*self.coded, *self.numeric)]
+        units = {column.name: index for index, column in enumerate(self.columns)}
+        gates = {column.name: index for index, column in enumerate(self.coded)}
+        return dataclasses.replace(
+            self.space().variables((len(names),)),
+            units=[units[name] for name in names],
+            entries=[0] * len(names),
+            gates=[-1] * len(self.coded) + [gates.get(column.name, -1) for column in self.numeric],
+            given=[name in self.given for name in names],
+        )
 
+    def empty_codes(self) -> np.ndarray:
+        codes = [column.size - 1 if column.has_empty else -1 for column in self.coded]
+        return np.array(codes + [-1] * len(self.numeric), np.int32)
 
-@register
-class FilledCells(eqx.Module):
-    """From `Layout.condition`, the numbers that the flow models: those present and not constant."""
+    def encode(self, frame: pd.DataFrame) -> dict[Any, Encoded]:
+        """Those of the columns that the frame has."""
+        return {c.name: c.encode(frame[c.name]) for c in self.columns if c.name in frame}  # pyright: ignore[reportArgumentType]
 
-    varies: Bool[Array, " numeric"]
+    def pack(self, cells: dict[Any, Encoded], rows: int) -> Float[np.ndarray, "n d"]:
+        nothing = np.full(rows, np.nan)
+        codes = [cells[c.name].codes if c.name in cells else nothing for c in self.coded]
+        numbers = [cells[c.name].numbers if c.name in cells else nothing for c in self.numeric]
+        return np.stack(codes + numbers, 1)
 
-    def __call__(self, cond: Float[Array, " c"]) -> Bool[Array, " numeric"]:
-        return self.varies & (cond[: len(self.varies)] == 0)
+    def unpack(self, sample: dict[str, Any]) -> dict[Any, tuple[np.ndarray, np.ndarray]]:
+        """Each column's codes and free numbers."""
+        codes, numbers = (
+            {
+                c.name: cells
+                for c, cells in zip(columns, np.asarray(sample[entry], float).T, strict=True)
+            }
+            for entry, columns in (("codes", self.coded), ("numbers", self.numeric))
+        )
+        nothing = np.full(len(sample["codes"]), np.nan)
+        return {
+            c.name: (codes.get(c.name, nothing), numbers.get(c.name, nothing)) for c in self.columns
+        }

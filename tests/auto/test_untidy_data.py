@@ -85,11 +85,11 @@ def test_importance_weights_give_the_target():
     assert np.mean(stats.norm.logpdf(TEST[:, :6]).sum(1) - flow.log_prob(TEST[:, :6])) < 0.05
 
 
-def test_weights_reach_a_flow_map_and_a_tables_categories(key):
+def test_weights_reach_a_tables_numbers_and_categories(key):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"kind": rng.choice(["a", "b"], 4000), "size": rng.normal(size=4000)})
     frame["w"] = np.where(frame["kind"] == "a", 3, 1) * np.exp(frame["size"] / 2)
-    samples = train(frame, weights="w", method=gx.MeanFlow(), steps=300).sample(key, 4000)
+    samples = train(frame, weights="w", steps=300).sample(key, 4000)
     assert list(samples) == ["kind", "size"]
     np.testing.assert_allclose(
         [np.mean(samples["kind"] == "a"), samples["size"].mean()], [0.75, 0.5], atol=0.07

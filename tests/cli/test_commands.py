@@ -41,6 +41,11 @@ def test_a_table_from_training_to_scores(capsys):
     assert scores[0] > scores[1]
     assert scores.notna().tolist() == [True, True, True, False]
     assert "warning: Training never saw 'c'" in capsys.readouterr().err
+    pd.DataFrame({"size": [None, 1.25], "kind": ["b", "=a"]}).to_csv("gaps.csv", index=False)
+    assert run("impute m gaps.csv -o filled.csv") == 0
+    assert pd.read_csv("filled.csv")["size"].tolist() == [pytest.approx(9, abs=4), 1.25]
+    assert run("sample m -n 9 --observed kind b --observed size 8.5 -o out.csv") == 0
+    assert set(pd.read_csv("out.csv")["size"]) == {8.5}
     assert run("info m") == 0
     assert "given: 2 categories" in capsys.readouterr().out
 

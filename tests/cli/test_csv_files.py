@@ -1,5 +1,6 @@
 import io
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -37,13 +38,16 @@ def test_a_clean_file(read):
         ("\n\n" + CLEAN.replace("\n", "\n\n,,\n"), {}),
         (CLEAN.replace("\n", ",\n"), {}),
         (CLEAN.replace(",\n", ",?\n"), {"na": ["?"]}),
-        (CLEAN.replace(",", ";").replace(".", ","), {"decimal": ","}),
+        (CLEAN.replace(",", ";").replace(".", ","), {}),
+        ("Trees\n" + CLEAN, {}),
+        ("Trees,,\nby the river,,\n,,\n" + CLEAN, {}),
+        ("sep=|\n" + CLEAN.replace(",", "|"), {}),
         ("Trees\n\n" + CLEAN, {"skip": 2}),
         (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
     ],
 )
 def test_files_as_people_save_them(read, content, options):
-    found = read(content, **options).dropna(how="all").dropna(how="all", axis=1)
+    found = read(content, **options).dropna(how="all", axis=1)
     pd.testing.assert_frame_equal(found.reset_index(drop=True), read(CLEAN))
 
 
@@ -56,8 +60,8 @@ def test_a_file_with_no_header_loses_no_row(read):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("Trees\n" + CLEAN, "--skip"),
-        ("Trees,,\n" + CLEAN, "--skip"),
+        ("Trees\n" + CLEAN.partition("\n")[2], "--skip"),
+        ("a;b\n1,234;x\n2,500;y\n", "decimals or thousands"),
         (CLEAN.replace("fir", "f\xf6hre").encode("cp1252"), "--encoding"),
         ("size,2020\n1.5,3\n2.5,4\n", "--header or --no-header"),
         ("a;b\n1.234;x\n987;y\n", "--decimal"),
@@ -93,3 +97,9 @@ def test_whole_categories_with_gaps_are_written_whole():
     file = io.BytesIO()
     write_csv(file, pd.DataFrame({"a": pd.Categorical([1, None]), "b": ["x", "y"]}))
     assert file.getvalue().split() == [b"a,b", b"1,x", b",y"]
+
+
+def test_na_can_be_a_country_and_small_floats_are_exact(read):
+    frame = read("country,rate\nNA,0.000000123456789012345678\nZA,NA\nDE,1\n")
+    assert frame["country"].tolist() == ["NA", "ZA", "DE"]
+    np.testing.assert_array_equal(frame["rate"], [0.000000123456789012345678, np.nan, 1])

@@ -50,7 +50,7 @@ def test_sets_of_any_size_as_conditions(key):
     theta = RNG.normal(size=6000)
     trials = theta[:, None] + RNG.normal(size=(6000, 12))
     trials[np.arange(12) >= RNG.integers(1, 13, (6000, 1))] = np.nan
-    flow = train(theta, trials, cond_space=gx.Set(), steps=600)
+    flow = train(theta, trials, cond_space=gx.Set(), steps=600).with_solver(rtol=1e-6, atol=1e-6)
     for count in 2, 10:
         seen = np.where(
             np.arange(12) < count, np.linspace(0.5, 1.5, 12) + (-1) ** np.arange(12), np.nan

@@ -3,6 +3,7 @@ import itertools
 import jax
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from scipy import stats
 
@@ -21,7 +22,9 @@ def make_frame(n, seed):
             "sparse": np.where(rng.random(n) < 0.6, np.nan, rng.normal(1e9, 2, n)),
             "flag": big & (rng.random(n) < 0.5),
             "note": [f"text {i}" for i in range(n)],
-            "day": pd.date_range("2020-01-01", periods=n).astype(str),
+            "day": (
+                pd.Timestamp("2020-01-01") + pd.to_timedelta(rng.integers(1000, size=n), "D")
+            ).astype(str),
         }
     )
 
@@ -39,7 +42,7 @@ def table(tmp_path_factory):
 
 def test_samples_have_the_frames_columns_types_and_structure(table, key):
     samples = table.sample(key, 4000)
-    assert samples.dtypes.equals(make_frame(5, 0).drop(columns=["row", "note", "day"]).dtypes)
+    assert samples.dtypes.equals(make_frame(5, 0).drop(columns=["row", "note"]).dtypes)
     np.testing.assert_allclose(samples.groupby("kind")["size"].mean(), [5, 0], atol=0.2)
     assert samples["sparse"].isna().mean() == pytest.approx(0.6, abs=0.04)
     assert samples["sparse"].std() == pytest.approx(2, abs=0.2)
@@ -70,9 +73,8 @@ def test_scores_match_the_truth_whatever_the_columns_order(table, key):
             np.log(0.4) + stats.norm.logpdf(frame["sparse"], 1e9, 2),
         )
     )
-    assert np.mean(truth - table.log_prob(frame.iloc[:, ::-1], key=key)) == pytest.approx(
-        0.03, abs=0.05
-    )
+    scores = table.log_prob(frame.assign(day=None).iloc[:, ::-1], key=key)
+    assert np.mean(truth - scores) == pytest.approx(0.03, abs=0.05)
 
 
 def test_surprising_rows(table, key):
@@ -86,14 +88,60 @@ def test_surprising_rows(table, key):
     assert scores[3] == -np.inf
     with pytest.raises(ValueError, match="no column 'size'"):
         table.log_prob(frame.drop(columns="size"), key=key)
+    with pytest.raises(ValueError, match="both scored and observed"):
+        table.log_prob(frame, observed={"size": 0.0})
+    with pytest.raises(ValueError, match="names 'colour'"):
+        table.sample(key, observed={"colour": "red"})
+
+
+def test_any_column_can_be_observed(table, key):
+    samples = table.sample(key, 1000, observed={"flag": True})
+    assert samples["flag"].all()
+    assert np.mean(samples["kind"] == "big") > 0.95
+    log_p = table.log_prob({"kind": ["big", "big"]}, observed={"size": [0.0, 5.0]})
+    np.testing.assert_allclose(np.exp(log_p), [0, 1], atol=0.03)
+
+
+def test_imputing_fills_every_gap_and_changes_nothing_else(table, key):
+    truth = make_frame(1000, 2).set_index("row", drop=False)[::-1]
+    gappy = truth.assign(kind=truth["kind"].where(truth["row"] % 2 == 0))
+    filled = table.impute(key, gappy)
+    assert filled.notna().all(axis=None)
+    pd.testing.assert_frame_equal(filled.where(gappy.notna(), gappy), gappy)
+    assert np.mean(filled["kind"] == truth["kind"]) > 0.97
+    assert filled["sparse"].std() == pytest.approx(2, abs=0.3)
+
+
+def test_unrelated_columns_do_not_break_a_dependence_and_no_row_is_kept(key, tmp_path):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({f"c{i}": rng.choice(list("abcdef"), 3000) for i in range(8)})
+    frame["sex"] = rng.choice(["f", "m"], 3000)
+    frame["role"] = np.where(frame["sex"] == "f", "wife", "husband")
+    model = train(frame, steps=300)
+    samples = model.sample(key, 2000)
+    assert np.mean((samples["sex"] == "f") == (samples["role"] == "wife")) > 0.98
+    assert len(samples.merge(frame)) < 20
+    assert max(max(a.shape) for a in jax.tree.leaves(model) if getattr(a, "ndim", 0)) < 1000
+
+
+def test_a_relation_holds_with_polars_and_after_further_training(key):
+    rng = np.random.default_rng(0)
+    birth, age = rng.integers(1800, 1950, 600), rng.integers(90, size=600)
+    frame = pl.DataFrame({"birth": birth, "death": birth + age, "age": age})
+    model = train(frame, model=train(frame, steps=1), steps=1)
+    samples = model.sample(key, 500, observed={"death": 1920})
+    assert samples.schema == frame.schema
+    assert (samples["birth"] + samples["age"] == 1920).all()
     with pytest.raises(ValueError, match="key="):
-        table.log_prob(frame)
+        model.log_prob(frame)
 
 
 def test_categories_alone_sum_to_one_and_match_their_samples(key):
     rng = np.random.default_rng(0)
     first = rng.choice(list("abc"), 40)
-    model = train(pd.DataFrame({"p": first, "q": np.where(rng.random(40) < 0.8, first, "a")}))
+    model = train(
+        pd.DataFrame({"p": first, "q": np.where(rng.random(40) < 0.8, first, "a")}), steps=50
+    )
     grid = pd.DataFrame(itertools.product("abc", repeat=2), columns=["p", "q"])
     probabilities = np.exp(model.log_prob(grid))
     assert probabilities.sum() == pytest.approx(1)
@@ -103,7 +151,7 @@ def test_categories_alone_sum_to_one_and_match_their_samples(key):
 
 
 def test_categories_follow_a_given_number(key):
-    model = train(make_frame(2000, 0)[["kind", "size"]], given=["size"])
+    model = train(make_frame(2000, 0)[["kind", "size"]], given=["size"], steps=300)
     samples = model.sample(key, 1000, cond={"size": [0.0, 5.0]})
     assert np.mean((samples.kind == "big") == (samples["size"] == 5)) > 0.97
 
@@ -126,7 +174,7 @@ def test_given_text_and_bounds(key):
     [
         (pd.DataFrame({"a": ["1.5", "2.5", "oops", "4"]}), "data row 3 holds 'oops'"),
         (pd.DataFrame({"a": ["1,5", "2,5", "3,25"]}), "--decimal"),
-        (pd.DataFrame({"a": ["$1", "$2", "$3"]}), "holds numbers"),
+        (pd.DataFrame({"a": ["$1", "€2", "$3"]}), "holds numbers"),
         (pd.DataFrame({"a": [1.5, np.inf]}), "infinity in data row 2"),
         (pd.DataFrame([[1.5, 2], [3, 4]], columns=["a", "a"]), "More than one column"),
         (pd.DataFrame({"id": range(50)}), "No column is left"),
@@ -142,7 +190,7 @@ def test_bad_tables_are_refused(frame, message):
 def test_numbers_as_names_lists_as_cells_and_gaps_in_a_given_flag(key, tmp_path):
     flags = np.arange(40) % 2 == 0
     frame = pd.DataFrame({2019: flags, 2021: np.where(flags, "a", "b"), 2030: [[1]] * 40})
-    gx.save(tmp_path / "table", train(frame, given=frame.columns[:1]))
+    gx.save(tmp_path / "table", train(frame, given=frame.columns[:1], steps=1))
     table = gx.load(tmp_path / "table")
     assert list(table.sample(key, 3, cond={2019: jax.numpy.array(True)})) == [2019, 2021]
     assert table.sample(key, cond={2019: [None, False]})[2019].isna().tolist() == [True, False]
@@ -152,7 +200,7 @@ def test_numbers_as_names_lists_as_cells_and_gaps_in_a_given_flag(key, tmp_path)
 
 def test_a_modelled_column_cannot_be_set(key):
     frame = pd.DataFrame({name: list("xy") * 10 for name in "abc"})
-    table = train(frame, given="a")
+    table = train(frame, given="a", steps=1)
     assert len(table.sample(key, cond=frame)) == 20
     with pytest.raises(ValueError, match=r"\['b'\] are drawn by the model"):
         table.sample(key, cond={"a": "x", "b": "y"})

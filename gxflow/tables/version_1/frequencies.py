@@ -4,7 +4,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float, Int
 
-from ..storage import register
+from ...storage import register
 
 Codes = Int[np.ndarray, "n columns"]
 
@@ -30,28 +30,6 @@ class Frequencies(eqx.Module):
     counts: Float[np.ndarray, " n"]
     marginals: tuple[Float[np.ndarray, " size"], ...]
     strength: float
-
-    @staticmethod
-    def fit(cells: Codes, codes: Codes, sizes: list[int], weights: np.ndarray) -> "Frequencies":
-        """From rows that each count for their weight."""
-        both = np.hstack([cells, codes]).astype(np.int32)
-        _, first, group = np.unique(_keys(both), return_index=True, return_inverse=True)
-        counts = np.bincount(group, weights)
-        marginals = tuple(np.bincount(c, weights, n) for c, n in zip(codes.T, sizes, strict=True))
-        raw = Frequencies(both[first], counts, marginals, 1.0)
-        start, stop = raw._span(cells[first])
-        log_independent, own = (
-            raw._log_independent(codes[first]),
-            np.bincount(group, weights**2) / counts,
-        )
-
-        def held_out(strength: float) -> float:
-            others = (counts - own).clip(0), (stop - start - own).clip(0)
-            return float(counts @ _smoothed(*others, log_independent, strength))
-
-        return Frequencies(
-            raw.rows, counts, marginals, max(map(float, np.logspace(-1, 9, 41)), key=held_out)
-        )
 
     def log_prob(self, cells: Codes, codes: Codes) -> Float[np.ndarray, " n"]:
         (first, last), (start, stop) = self._span(np.hstack([cells, codes])), self._span(cells)
@@ -96,18 +74,6 @@ class Regions(eqx.Module):
     feature: Int[np.ndarray, " nodes"]
     threshold: Float[np.ndarray, " nodes"]
     children: Int[np.ndarray, "nodes 2"]
-
-    @staticmethod
-    def fit(numbers: Float[np.ndarray, "n given"], codes: Codes, weights: np.ndarray) -> "Regions":
-        from sklearn.tree import DecisionTreeClassifier
-
-        smallest = max(20, int(len(codes) ** 0.5))
-        classifier = DecisionTreeClassifier(
-            min_samples_leaf=smallest, max_leaf_nodes=256, random_state=0
-        )
-        tree = classifier.fit(numbers, codes, weights).tree_
-        children = np.stack([tree.children_left, tree.children_right], 1)  # pyright: ignore
-        return Regions(np.array(tree.feature), np.array(tree.threshold), children)  # pyright: ignore
 
     def __call__(self, numbers: Float[np.ndarray, "n given"]) -> Int[np.ndarray, " n"]:
         node = np.zeros(len(numbers), int)

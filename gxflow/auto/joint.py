@@ -1,0 +1,116 @@
+"""The defaults of joint models: the size of the run, the net and the start."""
+
+import math
+from typing import Any
+
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from .._core.hardware import is_accelerated
+from ..models.joint_field import JointStart, PartialMixture
+from ..nn.joint import JointMLP, JointNet, JointTransformer
+from ..objectives.joint import Joint
+from ..spaces.product import Product
+from ..spaces.variables import Variables
+from . import gaussians
+from .gaussians import Weighted
+from .head_start import SMALL, encoded, fit_mixture, has_plain_condition
+from .plan import Plan, rounded
+from .problem import Problem
+
+_MOST_NUMBERS_TO_START, _MOST_CATEGORIES_TO_START = 24, 256
+_LONGEST_SERIES = 512
+
+
+def plan_for(problem: Problem, method: Joint) -> Plan:
+    variables, rows = problem.variables, problem.data.ess
+    scale = 2 if is_accelerated() else 1
+    if _attends(problem, method):
+        steps = min(80 * math.sqrt(rows), 8000 if len(variables.continuous) else 2500)
+        batch_size = int(np.clip(2 ** round(math.log2(3328 / len(variables))), 16, 256))
+        return Plan(rounded(steps), scale**2 * batch_size, scale * 32, 4, 0.01, 0.01)
+    width = 64 if len(variables) <= 8 or rows <= SMALL else 128 if len(variables) <= 256 else 256
+    steps = (
+        min(max(30 * math.sqrt(rows), min(60 * math.sqrt(rows), 3000)), 10_000)
+        * max(rows / 1e5, 1) ** 0.25
+    )
+    batch_size, decay = scale * (256 if rows < 5000 else 512), min(1e-3, 30 / rows)
+    return Plan(rounded(max(steps, 600)), batch_size, width, 3, 0.01, 0.003, weight_decay=decay)
+
+
+def default_net(problem: Problem, method: Joint, plan: Plan, key: PRNGKeyArray) -> JointNet:
+    kind = JointTransformer if _attends(problem, method) else JointMLP
+    conditions: Any = {"cond_shape": problem.net_cond_shape, "classes": problem.parts.classes}
+    return kind(problem.variables, plan.width, plan.blocks, **conditions, key=key)
+
+
+def _attends(problem: Problem, method: Joint) -> bool:
+    if method.attention is not None:
+        return method.attention
+    variables = problem.variables
+    if len(variables.discrete):
+        kinds = np.array(variables.kinds)[variables.discrete]
+        return 8 * len(set(kinds)) <= len(kinds) <= _LONGEST_SERIES
+    is_dict = isinstance(problem.parts.space, Product)
+    return is_dict and 5 <= len(variables) <= 32 and problem.data.ess > SMALL
+
+
+def fit_start(problem: Problem, times: int) -> JointStart:
+    """The categories' frequencies, and for small data a Gaussian fit of the numbers given them."""
+    variables, data = problem.variables, problem.data
+    codes = data.arrays["x"].reshape(len(data), -1)[:, variables.discrete]
+    sizes, frequencies = np.array(variables.sizes, int)[variables.discrete], []
+    for column, size in zip(codes.T, sizes, strict=True):
+        is_there = ~np.isnan(column)
+        counts = (
+            np.bincount(column[is_there].astype(int), data.ess * data.shares[is_there], size) + 0.1
+        )
+        frequencies.append(counts / counts.sum())
+    is_small = data.ess <= SMALL and 0 < len(variables.continuous) <= _MOST_NUMBERS_TO_START
+    has_start = is_small and problem.parts.space.manifold.is_flat
+    numbers = _fit_numbers(problem, variables, frequencies) if has_start else None
+    return JointStart(np.log(np.concatenate([[], *frequencies])), numbers)
+
+
+def _fit_numbers(
+    problem: Problem, variables: Variables, frequencies: list[np.ndarray]
+) -> PartialMixture:
+    data = problem.data.at_most(20_000)
+    values, cond, _ = encoded(problem.parts, data)
+    z, size = values[:, variables.continuous], len(variables.continuous)
+    is_whole = ~np.isnan(z).any(1)
+    if is_whole.mean() > 0.7:
+        data, values, cond, z = data[is_whole], values[is_whole], cond[is_whole], z[is_whole]
+    z = np.where(np.isnan(z), np.random.default_rng(0).normal(size=z.shape), z)
+    rows, cond = (
+        Weighted(z, data.shares, data.ess),
+        cond if has_plain_condition(problem) else cond[:, :0],
+    )
+    # Centred indicators, so that a category that is not known shifts nothing.
+    lifts = [
+        np.eye(len(p)) - p if len(p) <= _MOST_CATEGORIES_TO_START else np.zeros((len(p), 0))
+        for p in frequencies
+    ]
+    indicators = [
+        np.where(np.isnan(codes)[:, None], 0, lift[np.nan_to_num(codes).astype(int)])
+        for codes, lift in zip(values[:, variables.discrete].T, lifts, strict=True)
+    ]
+    inputs = np.hstack([*indicators, cond])
+    mixture = None if inputs.size else fit_mixture(rows)
+    if mixture is not None:
+        weights, means, variances, axes = mixture
+        covariances, slopes = (axes * variances[:, None]) @ axes.swapaxes(1, 2), np.zeros((0, size))
+    else:
+        mean, slopes, covariance = gaussians.regress(rows, inputs)
+        weights, means, covariances = np.ones(1), mean[None], covariance[None]
+    *parts, slopes = np.split(slopes, np.cumsum([lift.shape[1] for lift in lifts], dtype=int))
+    effects = [lift @ part for lift, part in zip(lifts, parts, strict=True)]
+    spreads = [(effect.T * p) @ effect for effect, p in zip(effects, frequencies, strict=True)]
+    return PartialMixture(
+        np.log(weights),
+        means,
+        covariances,
+        np.vstack([np.zeros((0, size)), *effects]),
+        np.reshape(spreads, (-1, size, size)),
+        slopes,
+    )

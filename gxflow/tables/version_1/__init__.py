@@ -1,0 +1,1 @@
+"""Tables saved in format version 1. They open, sample and score, but nothing makes new ones."""
