@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 QUICK = ["swiss_roll", "likelihood", "calls", "trainer", "few_step", "agreement", "transport"]
-NEED_DATA = ["tables", "inference", "spaces"]
+NEED_DATA = ["tables", "inference", "spaces", "joint"]
 BY_NAME = ["mnist", "two_digits", "image_step"]
 MARK = "ROW "
 

@@ -64,6 +64,9 @@ def programs():
     places = gx.Sphere().project(RNG.normal(size=(20_000, 3)))
     named = {"mass": RNG.lognormal(size=20_000), "phase": RNG.uniform(size=20_000)}
     trials = RNG.normal(size=(20_000, 30, 1))
+    simulations = {"theta": RNG.normal(size=(20_000, 5)), "x": RNG.normal(size=(20_000, 8))}
+    tokens, words = RNG.integers(8, size=(20_000, 32)), gx.Series(gx.Categorical(8))
+    mixed, kinds = {"kind": tokens[:, :4], "x": simulations["x"]}, {"kind": gx.Categorical(8)}
 
     @functools.cache
     def model(data, method=gx.FlowMatching):
@@ -96,6 +99,9 @@ def programs():
         space={"phase": gx.Circle(1)},
         cond_space=gx.Set(),
     )
+    yield step("joint dict", Budget(400), simulations, method=gx.Joint)
+    yield step("tokens", Budget(400), tokens, space=words)
+    yield step("categories and numbers", Budget(400), mixed, space=kinds, method=gx.Joint)
     yield step("MNIST", Budget(400), *digits)
     yield step("MNIST, IMM", Budget(450), *digits, method=gx.IMM)
     yield step("MNIST, MeanFlow", Budget(450), *digits, method=gx.MeanFlow)
@@ -122,6 +128,16 @@ def programs():
         yield call(f"two jumps: {name}", Budget(40 * scale), sample, data, gx.IMM)
         yield call(f"log_prob: {name}", Budget(60 * scale, waits=1), log_prob, data)
         yield call(f"its gradient: {name}", Budget(150 * scale, waits=3), gradient, data)
+
+    def complete_and_score():
+        joint = prepared(mixed, space=kinds, method=gx.Joint()).state.model
+
+        def both(joint, x, key):
+            return joint.sample_and_log_prob(key, observed={"x": x})
+
+        return calling(both, joint, mixed["x"], KEY)
+
+    yield "sample and log_prob: joint", Budget(300, waits=2), complete_and_score
 
 
 def faults(report, budget):
