@@ -8,6 +8,7 @@ nav:
   - Tasks:
       - Densities: densities.md
       - Spaces: spaces.md
+      - Categories and conditionals: joint.md
       - Few-step sampling: few-step.md
       - Paths and couplings: transport.md
       - Tables and commands: tables.md
