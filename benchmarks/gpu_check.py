@@ -99,9 +99,9 @@ def programs():
         space={"phase": gx.Circle(1)},
         cond_space=gx.Set(),
     )
-    yield step("joint dict", Budget(400), simulations, method=gx.Joint)
-    yield step("tokens", Budget(400), tokens, space=words)
-    yield step("categories and numbers", Budget(400), mixed, space=kinds, method=gx.Joint)
+    yield step("joint dict", Budget(350), simulations, method=gx.Joint)
+    yield step("tokens", Budget(350), tokens, space=words)
+    yield step("categories and numbers", Budget(230), mixed, space=kinds, method=gx.Joint)
     yield step("MNIST", Budget(400), *digits)
     yield step("MNIST, IMM", Budget(450), *digits, method=gx.IMM)
     yield step("MNIST, MeanFlow", Budget(450), *digits, method=gx.MeanFlow)
@@ -137,7 +137,7 @@ def programs():
 
         return calling(both, joint, mixed["x"], KEY)
 
-    yield "sample and log_prob: joint", Budget(300, waits=2), complete_and_score
+    yield "sample and log_prob: joint", Budget(80, waits=2), complete_and_score
 
 
 def faults(report, budget):

@@ -29,6 +29,7 @@ RowLosses = Callable[[Any], Float[np.ndarray, " n"]]
 _SHARE, _MOST_ROWS, _FEWEST_ROWS = 0.12, 2048, 4
 _LARGEST_FOR_LIKELIHOOD, _LARGEST_FOR_NEIGHBOURS = 256, 32
 _EXACT_BUDGET = 5000  # rows times dimensions
+_FAILED_ROW_NATS = 10
 _LOSS_ROWS = 4096
 _SAMPLED_ROWS, _SAMPLES, _NEIGHBOURS = 256, 2**15, 3
 
@@ -100,6 +101,8 @@ class _AgainstStart:
 
     def __call__(self, model: Any) -> float:
         shares, losses = self.held.shares, self.losses(model)
+        # A young net can lose a few rows on an unbounded manifold, and must not be given up for it.
+        losses = np.where(np.isnan(losses), self.at_start + _FAILED_ROW_NATS, losses)
         is_better = shares @ losses < shares @ self.at_start < np.inf
         is_chance = is_better and not is_significant(self.at_start - losses, self.held)
         return float(shares @ (self.at_start if is_chance else losses))

@@ -34,7 +34,10 @@ def plan_for(problem: Problem, method: Joint) -> Plan:
         min(max(30 * math.sqrt(rows), min(60 * math.sqrt(rows), 3000)), 10_000)
         * max(rows / 1e5, 1) ** 0.25
     )
-    batch_size, decay = scale * (256 if rows < 5000 else 512), min(1e-3, 30 / rows)
+    # A net soon memorises categories, while the noise of flow matching protects numbers.
+    numbers = len(variables.continuous) / max(len(variables.continuous), len(variables.discrete))
+    steps *= 1 + numbers * (rows > SMALL)
+    batch_size, decay = scale * (256 if rows < 5000 else 512), (1 - numbers) * min(1e-3, 30 / rows)
     return Plan(rounded(max(steps, 600)), batch_size, width, 3, 0.01, 0.003, weight_decay=decay)
 
 

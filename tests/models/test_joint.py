@@ -124,5 +124,5 @@ def test_small_data_starts_from_its_conditional_gaussians(key):
 def test_a_transformer_without_positions_follows_a_reordering(key):
     net = gx.Transformer((5, 2), 8, 1, positions=False, key=key)
     net = jax.tree.map(lambda a: a + RNG.normal(0, 0.1, a.shape).astype("f4"), net)
-    x = RNG.normal(size=(5, 2))
+    x = RNG.normal(size=(5, 2)).astype("f4")
     np.testing.assert_allclose(net(0.5, x[::-1]), net(0.5, x)[::-1], atol=1e-5)
