@@ -169,6 +169,8 @@ def _title_lines(rows: list[list[str]], empty: set[str]) -> int:
     first = next((i for i, count in enumerate(filled) if count > 1), 0)
     if not any(filled[:first]) or first > 10 or len(rows) < first + 3:
         return 0
+    if any(row[0].startswith("```") for row in rows[:first] if row):
+        return 0  # the closing fence would pass for a row
     header, below = rows[first], [row for row in rows[first + 1 :] if any(row)]
     is_full = filled[first] >= max(filled[first:]) - (not header[0])
     names = [cell for cell in header if cell]
