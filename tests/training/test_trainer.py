@@ -347,7 +347,11 @@ def test_a_line_search_gets_the_loss():
 
 
 @pytest.mark.parametrize(
-    "optimizer", [optax.lookahead(optax.sgd(0.5), 2, 0.5), optax.contrib.sophia(0.1)]
+    "optimizer",
+    [
+        optax.lookahead(optax.sgd(0.5), 2, 0.5),
+        optax.contrib.sophia(optax.linear_schedule(0.1, 0, 300)),
+    ],
 )
 def test_optimisers_with_needs_of_their_own(optimizer):
     def bowl(w, batch, key):
