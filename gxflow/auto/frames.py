@@ -66,8 +66,7 @@ def frame_problem(
     if len(data) < len(used):  # copies make identifiers look like categories, and values like atoms
         table, data = read(used.iloc[data.kept], data.shares)
     layout = table.layout
-    numeric = (column for column in layout.columns if isinstance(column, Numbers))
-    relations = find_relations({c.name: c.notation.read(used[c.name]) for c in numeric})  # pyright: ignore[reportArgumentType]
+    relations = find_relations(layout.read_numbers(used))
     space, x = layout.space(), data.arrays["x"]
     numbers = _fit_transform(layout.numeric, x[:, len(layout.coded) :], data)
     parts = Parts(space, x.shape[1:], Blockwise([Identity(), numbers], space.shapes))
@@ -96,11 +95,7 @@ def continued_frame_problem(frame: Any, weights: Any, table: Any) -> tuple[Probl
             )
     x = table.layout.pack(cells, len(used)).astype(float_dtype())
     problem = continued_problem(x, None, None, weights, Joint(), table.flow)
-    values = {
-        c.name: c.notation.read(used[c.name])
-        for c in table.layout.columns
-        if isinstance(c, Numbers)
-    }
+    values = table.layout.read_numbers(used)
     relations = tuple(r for r in table.relations if not np.nan_to_num(r.gaps(values)).any())
     table = dataclasses.replace(
         table, relations=relations, rows_used=len(used), rows_read=len(frame)

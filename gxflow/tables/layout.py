@@ -55,6 +55,11 @@ class Layout:
         codes = [column.size - 1 if column.has_empty else -1 for column in self.coded]
         return np.array(codes + [-1] * len(self.numeric), np.int32)
 
+    def read_numbers(self, frame: pd.DataFrame) -> dict[Any, np.ndarray]:
+        """The frame's numeric columns as floats, whatever their notation."""
+        numeric = (c for c in self.columns if isinstance(c, Numbers) and c.name in frame)
+        return {c.name: c.notation.read(frame[c.name]) for c in numeric}  # pyright: ignore[reportArgumentType]
+
     def encode(self, frame: pd.DataFrame) -> dict[Any, Encoded]:
         """Those of the columns that the frame has."""
         return {c.name: c.encode(frame[c.name]) for c in self.columns if c.name in frame}  # pyright: ignore[reportArgumentType]

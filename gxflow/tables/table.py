@@ -128,8 +128,7 @@ class Table(AbstractTable):
         """Take from `cells` what the flow does not score, and give those parts' log-probability."""
         log_p, unseen = np.zeros(len(frame)), math.log(0.5 / self.rows_used)
         numeric = {c.name: c for c in self.layout.columns if isinstance(c, Numbers)}
-        rows = pd.concat([frame, known], axis=1)
-        values = {name: c.notation.read(rows[name]) for name, c in numeric.items() if name in rows}  # pyright: ignore[reportArgumentType]
+        values = self.layout.read_numbers(pd.concat([frame, known], axis=1))
 
         def drop(name: Any, is_dropped: np.ndarray) -> None:
             codes, numbers, is_empty, is_new = cells[name]
