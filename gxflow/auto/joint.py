@@ -108,12 +108,15 @@ def _fit_numbers(
         weights, means, covariances = np.ones(1), mean[None], covariance[None]
     *parts, slopes = np.split(slopes, np.cumsum([lift.shape[1] for lift in lifts], dtype=int))
     effects = [lift @ part for lift, part in zip(lifts, parts, strict=True)]
-    spreads = [(effect.T * p) @ effect for effect, p in zip(effects, frequencies, strict=True)]
+    roots = [
+        np.linalg.qr(np.vstack([np.sqrt(p)[:, None] * effect, np.zeros((size, size))]), "r")
+        for effect, p in zip(effects, frequencies, strict=True)
+    ]
     return PartialMixture(
         np.log(weights),
         means,
         covariances,
         np.vstack([np.zeros((0, size)), *effects]),
-        np.reshape(spreads, (-1, size, size)),
+        np.reshape(roots, (-1, size, size)),
         slopes,
     )

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from .._core import precision
 from .._core.checks import Shape, device_floats
@@ -23,6 +23,8 @@ from .conditions import Code
 from .fields import AbstractField
 from .parameterizations import EDMParameterization
 
+_LDA_RIDGE, _DOUBT = 3e-3, 3e-3
+
 
 class Evidence(NamedTuple):
     """A flat sample in the field's units, which of its numbers are known, and the condition."""
@@ -34,32 +36,28 @@ class Evidence(NamedTuple):
 
 @register
 class PartialMixture(Frozen):
-    """The exact field of a Gaussian mixture over the continuous variables, given some of them.
+    """A Gaussian mixture over the continuous variables, whose means move with the categories.
 
     Attributes:
-        effects: How the means move with each category, and then with a real condition.
-        spreads: The covariance that each discrete variable adds while it is not known.
+        effects: How the means move with each category.
+        roots: For each discrete variable, `R` such that it adds `R^T R` to the covariance while it
+            is not known. `R` is upper triangular, with no more rows in use than categories.
+        slopes: How the means move with a real condition.
     """
 
     log_weights: Float[Array, " k"] = eqx.field(converter=device_floats)
     means: Float[Array, "k c"] = eqx.field(converter=device_floats)
     covariances: Float[Array, "k c c"] = eqx.field(converter=device_floats)
     effects: Float[Array, "categories c"] = eqx.field(converter=device_floats)
-    spreads: Float[Array, "discrete c c"] = eqx.field(converter=device_floats)
+    roots: Float[Array, "discrete c c"] = eqx.field(converter=device_floats)
     slopes: Float[Array, "cond c"] = eqx.field(converter=device_floats)
 
-    def __call__(
+    def velocity(
         self, variables: Variables, t: Array, z: Array, evidence: Evidence, flowing: Array
     ) -> Array:
-        continuous, discrete = variables.continuous, variables.discrete
-        known, flowing, has_code = (
-            evidence.known[continuous],
-            flowing[continuous],
-            evidence.known[discrete],
-        )
-        categories = np.cumsum([0, *variables.sizes])[discrete] + evidence.values[discrete].astype(
-            int
-        )
+        """The exact field of the flowing numbers, given the evidence."""
+        continuous = variables.continuous
+        known, flowing = evidence.known[continuous], flowing[continuous]
         # What is seen of each number is `gain` times it, plus noise.
         gain = jnp.where(flowing, t, known)
         noise = jnp.where(flowing, (1 - t) ** 2, jnp.where(known, 1e-5, 1))
@@ -73,15 +71,51 @@ class PartialMixture(Frozen):
             return velocity, -(jnp.sum(residual * pull) + log_determinant) / 2
 
         with precision.full():
-            shift = has_code @ self.effects[categories]
-            if len(self.slopes):
-                shift += jnp.ravel(evidence.cond) @ self.slopes
-            unexplained = jnp.tensordot(~has_code, self.spreads, 1)
-            velocities, fits = jax.vmap(component)(
-                self.means + shift, self.covariances + unexplained
-            )
+            velocities, fits = jax.vmap(component)(*self._moments(variables, evidence))
             velocity = jax.nn.softmax(self.log_weights + fits) @ velocities
         return jnp.zeros_like(z).at[continuous].set(velocity)
+
+    def log_likelihoods(
+        self, variables: Variables, evidence: Evidence, groups: list[np.ndarray]
+    ) -> list[Float[Array, "m size"]]:
+        """Of the known numbers under each category of variables that are not known, as in LDA."""
+        known = evidence.known[variables.continuous]
+        with precision.full():
+            (mean,), (covariance,) = self._moments(variables, evidence)
+            both = jnp.outer(known, known)
+            inverse = both * _inverse(both * covariance + _LDA_RIDGE * np.eye(len(known)))[0]
+            residual = evidence.values[variables.continuous] - mean
+
+            def of_variable(effects: Array, root: Array) -> Array:
+                # Woodbury's identity takes the variable's own spread out of the covariance.
+                offsets = residual - effects
+                pulls = offsets @ inverse
+                inner = _inverse(jnp.eye(len(root)) - root @ inverse @ root.T)[0]
+                shared = pulls @ root.T
+                return -(jnp.sum(offsets * pulls, 1) + jnp.sum(shared @ inner * shared, 1)) / 2
+
+            def of_group(indices: np.ndarray) -> Array:
+                places, size = np.searchsorted(variables.discrete, indices), variables.sizes[indices[0]]
+                roots = ~evidence.known[indices, None, None] * self.roots[places, :size]
+                return jax.vmap(of_variable)(self.effects[_categories(variables, indices)], roots)
+
+            return list(map(of_group, groups))
+
+    def _moments(self, variables: Variables, evidence: Evidence) -> tuple[Array, Array]:
+        """The means and covariances, given the known categories and the condition."""
+        discrete = variables.discrete
+        has_code, codes = evidence.known[discrete], evidence.values[discrete].astype(int)
+        shift = has_code @ self.effects[np.cumsum([0, *variables.sizes])[discrete] + codes]
+        if len(self.slopes):
+            shift += jnp.ravel(evidence.cond) @ self.slopes
+        unexplained = jnp.tensordot(~has_code, self.roots.mT @ self.roots, 1)
+        return self.means + shift, self.covariances + unexplained
+
+
+def _categories(variables: Variables, indices: np.ndarray) -> Int[np.ndarray, "m size"]:
+    """The places, among all categories, of those of some variables that have equally many."""
+    starts = np.cumsum([0, *variables.sizes])[indices]
+    return starts[:, None] + np.arange(variables.sizes[indices[0]])
 
 
 def _inverse(matrix: Float[Array, "c c"]) -> tuple[Array, Array]:
@@ -108,9 +142,19 @@ class JointStart(Frozen):
     log_frequencies: Float[Array, " categories"] = eqx.field(converter=device_floats)
     numbers: PartialMixture | None
 
-    def logits(self, variables: Variables, indices: np.ndarray) -> Float[Array, "m size"]:
-        starts = np.cumsum([0, *variables.sizes])[indices]
-        return self.log_frequencies[starts[:, None] + np.arange(variables.sizes[indices[0]])]
+    def logits(
+        self, variables: Variables, evidence: Evidence, groups: list[np.ndarray]
+    ) -> list[Float[Array, "m size"]]:
+        """By Bayes's rule, for each group of variables that have equally many categories."""
+        priors = [self.log_frequencies[_categories(variables, indices)] for indices in groups]
+        if self.numbers is None:
+            return priors
+        likelihoods = self.numbers.log_likelihoods(variables, evidence, groups)
+        # Far from the data, a Gaussian is surer than it has a right to be.
+        return [
+            jnp.logaddexp(jax.nn.log_softmax(prior + likelihood), prior + np.log(_DOUBT))
+            for prior, likelihood in zip(priors, likelihoods, strict=True)
+        ]
 
 
 @register
@@ -155,7 +199,7 @@ class JointField(AbstractField):
         start = (
             is_flat * skip * x
             if self.base.numbers is None
-            else self.base.numbers(self.variables, t, x, evidence, flowing)
+            else self.base.numbers.velocity(self.variables, t, x, evidence, flowing)
         )
         return code.masked(self.geometry("tangent", x, start + out * output), 0)
 
@@ -173,9 +217,11 @@ class JointField(AbstractField):
         view = self._view(
             self.filled(evidence.values, evidence.known), evidence, jnp.zeros_like(evidence.known)
         )
+        found = self.net(jnp.zeros(()), view, evidence.cond)[1]
+        starts = self.base.logits(self.variables, evidence, [logits.indices for logits in found])
         return [
-            Logits(indices, jax.nn.log_softmax(values + self.base.logits(self.variables, indices)))
-            for indices, values in self.net(jnp.zeros(()), view, evidence.cond)[1]
+            Logits(indices, jax.nn.log_softmax(values + start))
+            for (indices, values), start in zip(found, starts, strict=True)
         ]
 
     def geometry(self, method: str, *arrays: Array) -> Array:
