@@ -38,7 +38,7 @@ from .nn.joint import JointNet as JointNet
 from .nn.mixer import PatchMixer as PatchMixer
 from .nn.resnet import TimeDependentResNet as TimeDependentResNet
 from .nn.sets import DeepSet as DeepSet
-from .nn.sets import SetSummary as SetSummary
+from .nn.summaries import SetSummary as SetSummary
 from .nn.transformer import Transformer as Transformer
 from .objectives.distillation import Distillation as Distillation
 from .objectives.flow_matching import FlowMatching as FlowMatching
@@ -104,6 +104,7 @@ from .storage import load as load
 from .storage import register as register
 from .storage import save as save
 from .storage.files import DamagedFileError as DamagedFileError
+from .tables.parameters import FrameModel as FrameModel
 from .tables.table import Table as Table
 from .tables.version_1.table import FrequencyTable as FrequencyTable
 from .training.batches import Batches as Batches

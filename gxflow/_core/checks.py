@@ -56,6 +56,10 @@ def as_key(key: Any) -> PRNGKeyArray:
     return key
 
 
+def is_frame(value: Any) -> bool:
+    return hasattr(value, "columns") and hasattr(value, "dtypes")
+
+
 def is_key(value: Any) -> bool:
     return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
@@ -71,7 +75,9 @@ def as_numbers(value: Any, name: str, *, keep_on_device: bool = False) -> Any:
     try:
         array = np.asarray(value)
     except ValueError as error:
-        raise ValueError(f"`{name}` must have rows of equal length: {error}") from None
+        raise ValueError(
+            f"`{name}` must have rows of equal length: {error} For conditions that differ in length, pass cond_space=gx.Set() or gx.Series()."
+        ) from None
     if not (jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.kind in "biu"):
         raise TypeError(f"`{name}` must hold real numbers, but holds {array.dtype}. Convert it.")
     return array
@@ -114,7 +120,7 @@ def check_finite(array: np.ndarray, name: str) -> None:
         raise ValueError(
             f"`{name}` holds {array[first]} at {place} ({bad.sum()} such values in all). "
             "Masked values count as NaN. Drop or fill those rows, or pass a data frame, "
-            "whose empty cells are modelled."
+            "whose empty cells are modelled. `train` drops them with drop_failed=True."
         )
 
 

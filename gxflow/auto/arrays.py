@@ -1,8 +1,11 @@
 """Arrays, or dicts of them, as a training problem."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
@@ -14,7 +17,7 @@ from ..models.base import GenerativeModel
 from ..models.conditions import Encoder, FixedMask
 from ..objectives.method import Method, Parts
 from ..spaces.base import Space
-from ..spaces.inference import SpaceLike, as_rows, resolve
+from ..spaces.inference import LONG_VECTOR, SpaceLike, as_rows, guess_condition, resolve
 from ..spaces.pixels import is_pixels
 from ..spaces.real import Real
 from ..spaces.scaling import Bounds, Observations
@@ -22,10 +25,10 @@ from ..spaces.structured import Structured
 from ..spaces.transforms import Transform
 from .condition_range import seen_range
 from .dataset import Arrays, Dataset
-from .nets import default_summary
 from .problem import Problem
+from .summaries import Examples, default_summary
 
-_SOURCE_SAMPLES = 4096
+_SOURCE_SAMPLES, _EXAMPLE_NUMBERS = 4096, 2**22
 
 
 def array_problem(
@@ -41,7 +44,9 @@ def array_problem(
     bounds: Any,
     embedding: Callable | None,
     label_dropout: float | None,
+    summarises: bool,
 ) -> Problem:
+    """Unless it `summarises`, a condition with no `embedding` reaches the net as it is."""
     if (teacher := method.inherited()) is not None:
         space, cond_space = space or teacher.space, cond_space or teacher.cond_space
     if bounds is not None and (space is not None or isinstance(x, Mapping)):
@@ -52,7 +57,9 @@ def array_problem(
     space = space if bounds is None else _bounded(space, bounds)
     has_labels = cond_space is None and _is_labels(cond)
     if cond is not None:
-        cond, cond_space = resolve(cond, cond_space, "cond")
+        shortest = LONG_VECTOR if embedding is None else 0
+        guess = functools.partial(guess_condition, shortest=shortest) if summarises else None
+        cond, cond_space = resolve(cond, cond_space, "cond", guess)
     elif cond_space is not None:
         raise ValueError("`cond_space` describes `cond`, which is missing. Pass both or neither.")
     arrays = _checked_arrays(x, space, cond, cond_space, source, method)
@@ -75,8 +82,10 @@ def array_problem(
     if label_dropout is None:
         label_dropout = method.label_dropout if classes else 0.0
     parts = parts._replace(classes=classes, label_dropout=label_dropout)
-    if isinstance(cond_space, Space) and not has_labels:
-        encoder = _encoder(data, cond_space, embedding, key)
+    if teacher is not None and (net := getattr(teacher.field, "density_net", None)) is not None:
+        parts = parts._replace(encoder=teacher.field.encoder, density_net=net)  # pyright: ignore[reportAttributeAccessIssue]
+    elif isinstance(cond_space, Space) and not has_labels:
+        encoder = _encoder(data, cond_space, embedding, key if summarises else None)
         parts = parts._replace(encoder=encoder, cond_shape=arrays["cond"].shape[1:])
     elif embedding is not None:
         raise ValueError("`embedding` reads real conditions: pass `cond` as floats.")
@@ -125,11 +134,22 @@ def _fitted_parts(
     return Parts(space, x.shape[1:], transform, source=source, active=active)
 
 
-def _encoder(data: Dataset, space: Space, embedding: Callable | None, key: PRNGKeyArray) -> Encoder:
+def _encoder(
+    data: Dataset, space: Space, embedding: Callable | None, key: PRNGKeyArray | None
+) -> Encoder:
     cond = data.arrays["cond"]
-    transform = space.fit_condition(Observations(cond, data.drawn()))
-    embedding = default_summary(space, cond.shape[1:], key) if embedding is None else embedding
-    return Encoder(transform, embedding, space, seen_range(data, space, transform))
+    transform, space = space.fit_condition(Observations(cond, data.drawn())), space.as_in(cond)
+    encoder = Encoder(transform, embedding, space, seen_range(data, space, transform))
+    if embedding is not None or key is None:
+        return encoder
+    some = data.at_most(max(_EXAMPLE_NUMBERS // cond[0].size, 1000)).arrays
+    features = jax.device_get(
+        eqx.filter_jit(eqx.filter_vmap(Encoder.__call__, in_axes=(None, 0)))(
+            encoder, device_floats(some["cond"])
+        )
+    )
+    examples = Examples(features, some["x"].reshape(len(some["x"]), -1).astype(float))
+    return dataclasses.replace(encoder, embedding=default_summary(space, examples, key))
 
 
 def _bounded(guessed: Space, bounds: Bounds) -> Space:

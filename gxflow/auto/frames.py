@@ -1,8 +1,9 @@
 """A data frame as a training problem."""
 
 import dataclasses
+import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,13 +16,17 @@ from ..objectives.flow_matching import FlowMatching
 from ..objectives.joint import Joint
 from ..objectives.method import Method, Parts
 from ..spaces import scaling
+from ..spaces.base import Space
 from ..spaces.product import Blockwise
 from ..spaces.quantiles import fit_quantiles
+from ..spaces.real import Real
 from ..spaces.scaling import Observations
 from ..spaces.transforms import Chain, Dequantize, Identity, Transform
+from ..tables import parameters
 from ..tables.cells import as_floats, as_frame, check_names, is_polars
 from ..tables.columns import Numbers
 from ..tables.inference import infer_columns, plain_name
+from ..tables.parameters import FrameModel
 from ..tables.relations import find_relations
 from ..tables.table import Table
 from .arrays import continued_problem
@@ -135,3 +140,26 @@ def _fit_transform(columns: list[Numbers], numbers: np.ndarray, data: Dataset) -
     typical = values if drawn is None else values[drawn]
     quantiles = fit_quantiles(np.asarray(jax.jit(type(inner).forward)(inner, typical)), data.ess)
     return Chain([*[Dequantize(steps)] * bool(steps.any()), inner, *filter(None, [quantiles])])
+
+
+def as_parameters(
+    frame: Any, model: FrameModel | None, weights: Any, *, space: Any, bounds: Any, drop: Sequence
+) -> tuple[dict[str, np.ndarray], dict[str, Space] | None, Any, Callable[[Any], FrameModel]]:
+    """A frame that has a separate condition: its columns, their spaces, the rows' weights, and the
+    way from a model of those columns to one of frames."""
+    if not (isinstance(space, Mapping | None) and isinstance(bounds, Mapping | None)):
+        raise TypeError("For a data frame, `space` and `bounds` are dicts by column name.")
+    rows, drop = as_frame(frame, "x"), [drop] if isinstance(drop, str) else list(drop)
+    if weights is not None and np.ndim(weights) == 0:
+        check_names(rows, [weights])
+        drop, weights = [*drop, weights], as_floats(rows[weights])  # pyright: ignore[reportArgumentType]
+    if model is not None:
+        if not isinstance(model, FrameModel):
+            raise TypeError(f"A frame and `cond` do not train a {type(model).__name__} further.")
+        return model.encode(rows), None, weights, lambda new: dataclasses.replace(model, model=new)
+    check_names(rows, drop)
+    rows = rows.drop(columns=drop).rename(columns=str)
+    spaces = {name: Real(*ends) for name, ends in (bounds or {}).items()} | dict(space or {})
+    choices = parameters.find_choices(rows, spaces)
+    finish = functools.partial(FrameModel, choices=choices, samples_polars=is_polars(frame))
+    return parameters.encode(rows, choices), spaces | parameters.spaces_of(choices), weights, finish

@@ -70,3 +70,10 @@ def regress(
     ridges = [*np.logspace(0, 4, 9) / ess, np.inf] if cond.size and ess >= 8 else [np.inf]
     slopes, residuals, leverage = fitted(min(map(left_out, ridges))[1])
     return mean - centre @ slopes, slopes, shrunk_covariance(rows._replace(z=residuals), leverage)
+
+
+def is_related(features: Float[np.ndarray, "n c"], z: Float[np.ndarray, "n d"]) -> np.ndarray:
+    """Whether each feature is correlated with some number of `z` beyond what chance would give."""
+    a, b = (np.nan_to_num(x - np.nanmean(x, 0)) for x in (features, z))
+    a, b = (x / (np.linalg.norm(x, axis=0) + 1e-12) for x in (a, b))
+    return ((a.T @ b) ** 2).max(1) * len(z) > 2 * np.log(20 * a.shape[1] * b.shape[1])

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
+from scipy.spatial.distance import cdist
+from scipy.special import log_softmax
 
 from .._core.hardware import is_accelerated
 from ..models.joint_field import JointStart, PartialMixture
@@ -19,14 +21,14 @@ from .plan import Plan, rounded
 from .problem import Problem
 
 _MOST_NUMBERS_TO_START, _MOST_CATEGORIES_TO_START = 24, 256
-_LONGEST_SERIES = 512
+_LONGEST_SERIES, _ROWS_PER_NUMBER = 512, 1000
 
 
 def plan_for(problem: Problem, method: Joint) -> Plan:
     variables, rows = problem.variables, problem.data.ess
     scale = 2 if is_accelerated() else 1
     if _attends(problem, method):
-        steps = min(80 * math.sqrt(rows), 8000 if len(variables.continuous) else 2500)
+        steps = min(150 * math.sqrt(rows), 15_000) if len(variables.continuous) else min(80 * math.sqrt(rows), 2500)
         batch_size = int(np.clip(2 ** round(math.log2(3328 / len(variables))), 16, 256))
         return Plan(rounded(steps), scale**2 * batch_size, scale * 32, 4, 0.01, 0.01)
     width = 64 if len(variables) <= 8 or rows <= SMALL else 128 if len(variables) <= 256 else 256
@@ -35,7 +37,9 @@ def plan_for(problem: Problem, method: Joint) -> Plan:
         * max(rows / 1e5, 1) ** 0.25
     )
     # A net soon memorises categories, while the noise of flow matching protects numbers.
-    numbers = len(variables.continuous) / max(len(variables.continuous), len(variables.discrete))
+    is_modelled = ~np.array(variables.given, bool)
+    discrete, continuous = (np.sum(is_modelled & (variables.is_discrete == k)) for k in (1, 0))
+    numbers = float(continuous / max(continuous, discrete))
     steps *= 1 + numbers * (rows > SMALL)
     batch_size, decay = scale * (256 if rows < 5000 else 512), (1 - numbers) * min(1e-3, 30 / rows)
     return Plan(rounded(max(steps, 600)), batch_size, width, 3, 0.01, 0.003, weight_decay=decay)
@@ -69,8 +73,11 @@ def fit_start(problem: Problem, times: int) -> JointStart:
             np.bincount(column[is_there].astype(int), data.ess * data.shares[is_there], size) + 0.1
         )
         frequencies.append(counts / counts.sum())
-    is_small = data.ess <= SMALL and 0 < len(variables.continuous) <= _MOST_NUMBERS_TO_START
-    has_start = is_small and problem.parts.space.manifold.is_flat
+    size, parts = len(variables.continuous), problem.parts
+    # A net overfits categories given many numbers long before it does the numbers themselves.
+    is_small = data.ess <= max(SMALL, _ROWS_PER_NUMBER * size * bool(frequencies))
+    is_plain = parts.space.manifold.is_flat and parts.density_net is None
+    has_start = is_small and is_plain and 0 < size <= _MOST_NUMBERS_TO_START
     numbers = _fit_numbers(problem, variables, frequencies) if has_start else None
     return JointStart(np.log(np.concatenate([[], *frequencies])), numbers)
 
@@ -106,6 +113,7 @@ def _fit_numbers(
     else:
         mean, slopes, covariance = gaussians.regress(rows, inputs)
         weights, means, covariances = np.ones(1), mean[None], covariance[None]
+    residuals = z - means[0] - inputs @ slopes
     *parts, slopes = np.split(slopes, np.cumsum([lift.shape[1] for lift in lifts], dtype=int))
     effects = [lift @ part for lift, part in zip(lifts, parts, strict=True)]
     roots = [
@@ -119,4 +127,31 @@ def _fit_numbers(
         np.vstack([np.zeros((0, size)), *effects]),
         np.reshape(roots, (-1, size, size)),
         slopes,
+        [
+            _sharpness(rows._replace(z=residuals), covariances[0], *variable)
+            for variable in zip(values[:, variables.discrete].T, effects, frequencies, strict=True)
+        ],
     )
+
+
+def _sharpness(
+    residuals: Weighted,
+    covariance: np.ndarray,
+    codes: np.ndarray,
+    effects: np.ndarray,
+    p: np.ndarray,
+) -> float:
+    """The power of the likelihood that predicts left-out rows best. Shrinkage makes it above 1."""
+    is_there = ~np.isnan(codes)
+    if not (effects.any() and is_there.any()):
+        return 1.0
+    codes, root = codes[is_there].astype(int), np.linalg.cholesky(np.linalg.inv(covariance))
+    centres, own = effects @ root, (np.arange(len(codes)), codes)
+    distances = cdist(residuals.z[is_there] @ root + centres[codes], centres, "sqeuclidean")
+    distances[own] /= (1 - 1 / np.maximum(residuals.ess * p[codes], 2)) ** 2
+
+    def score(power: float) -> float:
+        log_p = log_softmax(np.log(p) - power * distances / 2, 1)[own]
+        return residuals.shares[is_there] @ log_p - np.log(power) ** 2 / residuals.ess
+
+    return max(2 ** np.arange(-4, 3.1, 0.25), key=score)

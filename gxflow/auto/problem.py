@@ -45,6 +45,8 @@ class Problem:
     def net_cond_shape(self) -> Shape | None:
         """The shape of the real condition that reaches the net, if one does."""
         encoder, shape = self.parts.encoder, self.parts.cond_shape
+        if self.parts.density_net is not None:
+            return (self.parts.density_net.features,)
         if encoder is None or shape is None:
             return shape
         code = eqx.filter_eval_shape(encoder, jax.ShapeDtypeStruct(shape, float_dtype()))

@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from .._core.checks import as_key, check_count
+from .._core.checks import as_key, check_count, is_frame
 from ..distributions import ProbabilityDistribution
 from ..metrics.kernels import check_groups
 from ..models.base import GenerativeModel
@@ -29,7 +30,7 @@ from ..training.devices import Devices
 from ..training.learner import Objective
 from ..training.results import Interrupted, NonFiniteError
 from ..training.trainer import Trainer
-from . import holdout, joint
+from . import holdout, joint, posteriors, simulations
 from .arrays import array_problem, continued_problem
 from .detail import with_detail, without_detail
 from .head_start import fit_base
@@ -62,6 +63,7 @@ def train(
     label_dropout: float | None = None,
     given: Sequence = (),
     drop: Sequence = (),
+    drop_failed: bool = False,
     accumulate: int = 1,
     frozen: Callable[[Any], Any] | None = None,
     callbacks: Sequence[Callback] = (),
@@ -78,7 +80,9 @@ def train(
 
     Args:
         x: An array of shape `(n, *shape)` in your own units, a dict of them, or a data frame.
+            Or a JAX simulator, `simulate(key) -> (x, cond)`, which gives fresh draws at every step.
         cond: `(n,)` integer labels from 0 to K - 1, `(n, ...)` floats, or a dict of arrays.
+            Sets and series may be a list of arrays that differ in length.
         key: Fixes the initial weights, the split and the batches.
         space: What a sample is, such as `Sphere()`, or for a dict a dict of spaces. By default it
             is guessed: real numbers, an image or a series.
@@ -91,7 +95,7 @@ def train(
         steps: The most steps to take. More than a saved run took extends it.
         batch_size: The rows in a batch, over all devices.
         net: Your own `net(t, x, cond)`, or `net(t, x, cond, t_to)` for a flow map.
-        embedding: A net that reads each standardised real condition, trained with the rest.
+        embedding: Your own summary net for a standardised real condition, trained with the rest.
         model: A trained model to train further, in place of a new one.
         optimizer: An optax optimiser.
         bounds: `(low, high)`, each a number, one for each column, or None for an open side.
@@ -101,6 +105,7 @@ def train(
             or 0 with an objective of your own.
         given: A frame's columns to condition on and not model.
         drop: A frame's columns to leave out.
+        drop_failed: Leave out, and count, the rows that hold NaN or infinity other than padding.
         accumulate: The number of parts in which each batch is worked, to save memory.
         frozen: Picks parts of the model to leave alone, as in `lambda flow: flow.field.net.first`.
         callbacks: Run at exact steps, with the model and the history so far.
@@ -113,7 +118,7 @@ def train(
 
     Returns:
         A `ContinuousNormalizingFlow`; a `FlowMap` for `IMM` and `MeanFlow`; a `JointFlow` for
-        `Joint` and for categories; a `Table` for a frame.
+        `Joint` and for categories; a `Table` for a frame, or with `cond` a `FrameModel`.
 
     Example:
         ```python
@@ -133,39 +138,53 @@ def train(
     with Devices(devices, mesh).as_default():
         net_key, holdout_key, train_key = jax.random.split(as_key(key), 3)
         method = FlowMatching() if method is None else as_method(method)
+        simulate = x if callable(x) else None
+        if simulate is not None:
+            _refuse("a simulator", cond=cond, weights=weights, source=source)
+            x, cond = simulations.pilot(simulate, jax.random.fold_in(holdout_key, 2))
+        finish = None
+        if is_frame(x):
+            from . import frames
+
+            if cond is None:
+                method = frames.table_method(method)
+            else:
+                x, space, weights, finish = frames.as_parameters(
+                    x, model, weights, space=space, bounds=bounds, drop=drop
+                )
+                model, bounds, drop = model and model.model, None, ()
+        method = _for_model(method, model)
+        if drop_failed:
+            if is_frame(x) or hasattr(source, "__len__"):
+                raise ValueError("`drop_failed` does not apply to a table or to source rows.")
+            known = getattr(model, "cond_space", cond_space)
+            x, cond, weights = simulations.without_failed(x, cond, weights, known)
+        saved = None if checkpoint_dir is None or restart else SavedRun.read(checkpoint_dir, method)
+        # The user's own net, and a run of format version 1, read a condition as it is.
+        is_plain = net is not None or (saved is not None and saved.plan.version == 1)
+
         design: dict = {"embedding": embedding, "label_dropout": label_dropout}
         design |= {"space": space, "cond_space": cond_space}
         if model is not None:
             _refuse("a trained `model`", net=net, bounds=bounds, **design)
-        if is_frame := hasattr(x, "columns") and hasattr(x, "dtypes"):
-            from .frames import continued_frame_problem, frame_problem, table_method
-
-            _refuse("a data frame", cond=cond, source=source, net=net, **design)
-            method = table_method(method)
-            if model is None:
-                problem = frame_problem(x, weights, given=given, drop=drop, bounds=bounds)
-            else:
-                problem, model = continued_frame_problem(x, weights, model)
-            if progress:
-                print(problem.finish(None).report, file=sys.stderr)
-        elif model is None:
-            problem = array_problem(
-                x,
-                cond,
-                source,
-                weights,
-                method,
-                jax.random.fold_in(net_key, 1),
-                bounds=bounds,
-                **design,
-            )
-        else:
-            method = _for_model(method, model)
-            problem = continued_problem(x, cond, source, weights, method, model)
-        if model is not None or not is_frame:
+        if model is not None or not is_frame(x):
             _refuse(
                 "arrays or a trained `model`", given=list(given) or None, drop=list(drop) or None
             )
+        if is_frame(x):
+            _refuse("a table", source=source, net=net, **design)
+            problem, model = _table_problem(
+                x, weights, model, given=given, drop=drop, bounds=bounds
+            )
+            if progress:
+                print(problem.finish(None).report, file=sys.stderr)
+        elif model is None:
+            design |= {"bounds": bounds, "summarises": not is_plain or cond_space is not None}
+            summary_key = jax.random.fold_in(net_key, 1)
+            problem = array_problem(x, cond, source, weights, method, summary_key, **design)
+        else:
+            problem = continued_problem(x, cond, source, weights, method, model)
+        problem = dataclasses.replace(problem, finish=finish or problem.finish)
         method = _for_categories(method) if len(problem.variables.discrete) else method
 
         for name, count in {
@@ -174,13 +193,9 @@ def train(
             "accumulate": accumulate,
         }.items():
             check_count(1 if count is None else count, name)
-        saved = None if checkpoint_dir is None or restart else SavedRun.read(checkpoint_dir, method)
+        is_posterior = model is None and not is_plain and posteriors.suits(problem, method)
         if saved is None:
-            plan = (
-                joint.plan_for(problem, method)
-                if isinstance(method, Joint)
-                else choose_plan(problem, method)
-            )
+            plan = posteriors.plan_for(problem) if is_posterior else _plan_for(problem, method)
             plan = dataclasses.replace(plan, steps=int(steps or plan.steps))
         else:
             plan = saved.plan
@@ -193,6 +208,8 @@ def train(
             muon: Any = Muon(*rates, steps, plan.version == 1, rate * plan.weight_decay)
             optimizer = muon
         if is_new := model is None:
+            if is_posterior:
+                problem = posteriors.with_density_net(problem, plan, jax.random.fold_in(net_key, 2))
             model = _new_model(problem, method, plan, saved, net, net_key)
         else:
             model = method.adopt(without_detail(model))
@@ -205,17 +222,20 @@ def train(
         validation = None
         if held is not None:
             validation = holdout.validation(kept, held, model, method, *sizes, noise_key)
+        objective, data = method, Batches(kept.arrays, batch_size, weights=kept.weights)
+        if simulate is not None:
+            objective, data = simulations.OnFreshDraws(method, simulate), [np.arange(batch_size)]
         try:
             result = trainer.train(
                 model,
-                method,
-                Batches(kept.arrays, batch_size, weights=kept.weights),
+                objective,
+                data,
                 optimizer,  # pyright: ignore[reportArgumentType]
                 steps=steps,
                 key=train_key,
                 average=max(1 - 25 / plan.steps, 0.5),
                 accumulate=accumulate,
-                frozen=frozen,
+                frozen=frozen or method.frozen(model),
                 validation=validation,
                 callbacks=callbacks,
                 settings={"method": type(method).__name__, "plan": dataclasses.asdict(plan)},
@@ -226,6 +246,19 @@ def train(
         if is_new and held is not None:
             return problem.finish(with_detail(result.model, kept, held, noise_key))
         return problem.finish(result.model)
+
+
+def _table_problem(frame: Any, weights: Any, table: Any, **columns: Any) -> tuple[Problem, Any]:
+    from .frames import continued_frame_problem, frame_problem
+
+    if table is None:
+        return frame_problem(frame, weights, **columns), None
+    return continued_frame_problem(frame, weights, table)
+
+
+def _plan_for(problem: Problem, method: Method) -> Plan:
+    is_joint = isinstance(method, Joint)
+    return joint.plan_for(problem, method) if is_joint else choose_plan(problem, method)
 
 
 def _for_model(method: Method, model: Any) -> Method:
@@ -274,7 +307,4 @@ def _new_model(
 def _refuse(context: str, **arguments: Any) -> None:
     for name, value in arguments.items():
         if value is not None:
-            hint = (
-                " Put conditions in the frame and name them in `given`." if name == "cond" else ""
-            )
-            raise ValueError(f"`{name}` does not apply to {context}, so leave it out.{hint}")
+            raise ValueError(f"`{name}` does not apply to {context}, so leave it out.")

@@ -1,6 +1,18 @@
 """Comparing samples with data. These run on the host, in NumPy, and cannot be traced."""
 
-from .sbc import Calibration, calibration
+from .coverage import Calibration, calibration, tarp
+from .local import HypothesisTest, local_c2st, misspecification
 from .two_sample import c2st, frechet_distance, sliced_w2, w2
 
-__all__ = ["Calibration", "c2st", "calibration", "frechet_distance", "sliced_w2", "w2"]
+__all__ = [
+    "Calibration",
+    "HypothesisTest",
+    "c2st",
+    "calibration",
+    "frechet_distance",
+    "local_c2st",
+    "misspecification",
+    "sliced_w2",
+    "tarp",
+    "w2",
+]

@@ -12,12 +12,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from .._core.batching import Rows
-from .._core.calls import Outcome, failing_where_nan
+from .._core.calls import Outcome, call, failing_where_nan
 from .._core.checks import Shape, ShapeLike, as_optional_shape, as_shape, check_count, is_concrete
 from .._core.precision import PIXEL_TOLERANCE
 from ..distributions import Gaussian, Noise, ProbabilityDistribution
 from ..solvers.divergence import Hutchinson
-from ..spaces.base import TOLERANCE, Manifold, Space
+from ..spaces.base import TOLERANCE, Manifold, SamplesLike, Space
 from ..spaces.inference import guess_from_shape
 from ..spaces.ranges import warn_outside
 from ..spaces.structured import Image
@@ -126,6 +126,12 @@ class GenerativeModel(ProbabilityDistribution):
     def sample_one(self, key: PRNGKeyArray, cond: Array | None) -> Array:
         return self.sample(key, cond=cond)
 
+    def summary(self, cond: SamplesLike) -> Float[Array, "... features"]:
+        """The features that the summary net makes of real conditions, or their scaled numbers."""
+        if self.cond_space is None:
+            raise ValueError("Only a model that `train` made from real conditions has a summary.")
+        return call(_summary, self, cond=cond)
+
     def warn_if_unseen(self, cond: Any) -> None:
         """Warn of real conditions far outside those of training."""
         if (seen := getattr(getattr(self.field, "encoder", None), "seen", None)) is not None:
@@ -216,9 +222,14 @@ class GenerativeModel(ProbabilityDistribution):
         """The finished samples of `walk(start, code, key)`, which carries one row."""
 
         def one(start: Array, cond: Array | None, valid: Array, key: PRNGKeyArray) -> Array:
-            return jnp.where(valid, walk(start, self.vector_field.encode(cond), key), jnp.nan)
+            code = self.vector_field.encode(cond)
+            return jnp.where(valid, code.colour(1.0, walk(start, code, key))[0], jnp.nan)
 
         return self.finished(rows.map(one, self.starts(rows), *self.usable_conditions(rows), keys))
+
+
+def _summary(model: Any, rows: Rows) -> Outcome:
+    return failing_where_nan(rows.map(lambda cond: model.field.encoder(cond).ravel(), rows.cond))
 
 
 def solver_defaults(space: Space, shape: Shape) -> dict[str, Any]:

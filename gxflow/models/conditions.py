@@ -12,6 +12,8 @@ from ..spaces.ranges import SeenRange
 from ..spaces.real import Real
 from ..spaces.transforms import Transform
 from ..storage import register
+from .density_net import Mixture
+from .whitening import Affine
 
 
 @register
@@ -26,7 +28,9 @@ class Encoder(eqx.Module):
     def __call__(self, cond: Any) -> Array:
         cond = self.space.pack(cond, "cond") if isinstance(cond, dict) else cond
         cond = cond if self.seen is None else self.seen(cond)
-        features = self.space.features(self.transform.forward(cond))
+        is_padding = jnp.isnan(cond)  # kept from the transform, where it would spoil gradients
+        scaled = self.transform.forward(jnp.where(is_padding, 0, cond))
+        features = self.space.features(jnp.where(is_padding, jnp.nan, scaled))
         return features if self.embedding is None else self.embedding(features)
 
 
@@ -41,10 +45,27 @@ class FixedMask(eqx.Module):
 
 
 class Code(NamedTuple):
-    """An encoded condition, and which numbers of the sample are modelled under it."""
+    """An encoded condition, and what it says of the sample.
+
+    Attributes:
+        value: What the net is told.
+        active: Which numbers are modelled.
+        affine: The map that whitens them.
+        mixture: A density of the whitened numbers, whose field the net corrects.
+    """
 
     value: Any
     active: Bool[Array, "..."] | None = None
+    affine: Affine | None = None
+    mixture: Mixture | None = None
+
+    def whiten(self, t: ArrayLike, x: Array) -> tuple[Array, Array]:
+        """The point that `velocity` and `jump` take for `x`, and `log |det|` of the way back."""
+        return (x, jnp.zeros((), x.dtype)) if self.affine is None else self.affine.whiten(t, x)
+
+    def colour(self, t: ArrayLike, z: Array) -> tuple[Array, Array]:
+        """The inverse of `whiten`, and its own `log |det|`."""
+        return (z, jnp.zeros((), z.dtype)) if self.affine is None else self.affine.colour(t, z)
 
     def masked(self, value: Array, otherwise: ArrayLike) -> Array:
         return value if self.active is None else jnp.where(self.active, value, otherwise)

@@ -2,11 +2,13 @@
 
 import abc
 import contextlib
+import functools
 from typing import ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from .._core import precision
@@ -69,10 +71,11 @@ class Dynamics(eqx.Module):
         def rates(t: Array, x: Array, args: tuple[Code, Array | None]) -> tuple[Array, Array]:
             return self.rates(t, x, *args)
 
+        z, before = jax.vmap(Code.whiten, (0, None, 0))(code, t0, z)
         with self._precision(integrator):
-            args = code, self.draw(rows, z)
+            args = code._replace(affine=None), self.draw(rows, z)
             width = rows.fitting(lambda x, args: rates(jnp.zeros(()), x, args), z, args).width
-            return integrator.solve(
+            solution = integrator.solve(
                 rates,
                 z,
                 args,
@@ -84,6 +87,17 @@ class Dynamics(eqx.Module):
                 width=width,
                 ts=ts,
             )
+
+        def coloured(t: ArrayLike, z: Array, integrals: Array) -> tuple[Array, Array]:
+            x, after = jax.vmap(Code.colour, (0, None, 0))(code, t, z)
+            return x, integrals + (after - before)[:, None] * (np.arange(self.integrals) == 0)
+
+        at_times = (
+            functools.partial(coloured, t1)
+            if ts is None
+            else functools.partial(jax.vmap(coloured, (0, 1, 1), 1), ts)
+        )
+        return Solution(*at_times(solution.x, solution.integrals), solution.status, solution.steps)
 
 
 class Transport(Dynamics):

@@ -15,6 +15,7 @@ from ..spaces.base import Manifold
 from ..spaces.real import Euclidean
 from ..storage import register
 from .conditions import Code
+from .density_net import DensityNet
 from .detail import Detail
 from .mixture import MixtureField
 from .parameterizations import EulerParameterization, Parameterization
@@ -28,14 +29,16 @@ class AbstractField(eqx.Module):
 
     def __call__(self, t: ArrayLike, x: Array, cond: Any = None) -> Array:
         """The velocity of one sample, in the field's units. `cond` is in the user's."""
-        return self.velocity(jnp.asarray(t, float), jnp.asarray(x, float), self.encode(cond))
+        t, code = jnp.asarray(t, float), self.encode(cond)
+        z = code.whiten(t, jnp.asarray(x, float))[0]
+        return jax.jvp(code.colour, (t, z), (jnp.ones_like(t), self.velocity(t, z, code)))[1][0]
 
     def encode(self, cond: Any) -> Code:
         return Code(cond)
 
     @abc.abstractmethod
     def velocity(self, t: Array, x: Array, code: Code) -> Array:
-        """The velocity at `(t, x)`, given an encoded condition."""
+        """The velocity at `(t, x)`, given an encoded condition and in the units it takes_density_net."""
 
     def velocity_and_divergence(self, t: Array, x: Array, code: Code) -> Traced:
         """The velocity and its exact divergence, by the cheapest way that the field knows."""
@@ -74,6 +77,7 @@ class NetField(AbstractField):
         base: A field for the net to correct, in place of the parameterisation's own. A flow
             map's must be a single Gaussian.
         detail: A kernel estimate that takes over near the data.
+        density_net: From a real condition, the coordinates that the net works in, and a start.
     """
 
     net: Callable[..., Array]
@@ -84,10 +88,16 @@ class NetField(AbstractField):
     active: Callable[[Any], Bool[Array, "..."]] | None = None
     base: MixtureField | None = None
     detail: Detail | None = None
+    density_net: DensityNet | None = None
 
     def encode(self, cond: Any) -> Code:
         value = cond if self.encoder is None else self.encoder(cond)
-        return Code(value, None if self.active is None else self.active(cond))
+        active = None if self.active is None else self.active(cond)
+        if self.density_net is None:
+            return Code(value, active)
+        features = self.density_net.condense(value)
+        affine, mixture = self.density_net(features)
+        return Code(features, active, affine, mixture if self.times == 1 else None)
 
     def velocity(self, t: Array, x: Array, code: Code) -> Array:
         out = self.parameterization.rates(self.path, t)[1]
@@ -133,6 +143,9 @@ class NetField(AbstractField):
     def _baseline(self, t: Array, x: Array, code: Code) -> Traced:
         """The velocity that the net adds to, and its divergence."""
         active = code.masked(jnp.ones_like(x), 0)
+        if (mixture := code.mixture) is not None:
+            at = self.path.coefficients(t)
+            return ExactDivergence()(lambda x: mixture.velocity(at, x), x, None)[:2]
         if self.base is not None:
             return self.base(self.path.coefficients(t), x, code.value, active)
         skip = self.parameterization.rates(self.path, t)[0]
@@ -158,7 +171,8 @@ class GeodesicField(NetField):
     manifold: Manifold = eqx.field(kw_only=True)
 
     def velocity(self, t: Array, x: Array, code: Code) -> Array:
-        return self._with_detail(self.output(t, x, code, t), self.manifold, t, x)
+        start = 0 if code.mixture is None else code.mixture.velocity(self.path.coefficients(t), x)
+        return self._with_detail(start + self.output(t, x, code, t), self.manifold, t, x)
 
     def land(self, t: Array, x: Array, code: Code, t_to: Array, output: Array) -> Array:
         return self.manifold.exp(self.manifold.project(x), (t_to - t) * output)

@@ -232,7 +232,7 @@ def _sample(
     )
     if len(field.variables.continuous):
         starts = jax.vmap(model.draw_start)(rows.keys_for(0)).reshape(z.shape)
-        code = Code(evidence, flowing)
+        code = jax.vmap(field.code)(evidence, flowing)
         ends = (
             Transport(model, guidance)
             .solve_encoded(
@@ -281,7 +281,7 @@ def _log_prob(
         with precision.full():
             log_p += rows.map(of_categories, whole, wanted)
     if len(variables.continuous):
-        code = Code(whole._replace(known=whole.known & ~flowing), flowing)
+        code = jax.vmap(field.code)(whole._replace(known=whole.known & ~flowing), flowing)
         dynamics = WithDivergence(model, guidance, model.divergence)
         solution = dynamics.solve_encoded(
             model.integrator, jnp.where(flowing, whole.values, 0), code, valid, rows, 1.0, 0.0

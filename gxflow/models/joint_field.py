@@ -20,6 +20,7 @@ from ..spaces.product import ProductManifold
 from ..spaces.variables import Variables
 from ..storage import register
 from .conditions import Code
+from .density_net import DensityNet
 from .fields import AbstractField
 from .parameterizations import EDMParameterization
 
@@ -43,6 +44,7 @@ class PartialMixture(Frozen):
         roots: For each discrete variable, `R` such that it adds `R^T R` to the covariance while it
             is not known. `R` is upper triangular, with no more rows in use than categories.
         slopes: How the means move with a real condition.
+        sharpness: For each discrete variable, the power that calibrates the numbers' likelihood.
     """
 
     log_weights: Float[Array, " k"] = eqx.field(converter=device_floats)
@@ -51,6 +53,7 @@ class PartialMixture(Frozen):
     effects: Float[Array, "categories c"] = eqx.field(converter=device_floats)
     roots: Float[Array, "discrete c c"] = eqx.field(converter=device_floats)
     slopes: Float[Array, "cond c"] = eqx.field(converter=device_floats)
+    sharpness: Float[Array, " discrete"] = eqx.field(converter=device_floats)
 
     def velocity(
         self, variables: Variables, t: Array, z: Array, evidence: Evidence, flowing: Array
@@ -95,9 +98,13 @@ class PartialMixture(Frozen):
                 return -(jnp.sum(offsets * pulls, 1) + jnp.sum(shared @ inner * shared, 1)) / 2
 
             def of_group(indices: np.ndarray) -> Array:
-                places, size = np.searchsorted(variables.discrete, indices), variables.sizes[indices[0]]
+                places, size = (
+                    np.searchsorted(variables.discrete, indices),
+                    variables.sizes[indices[0]],
+                )
                 roots = ~evidence.known[indices, None, None] * self.roots[places, :size]
-                return jax.vmap(of_variable)(self.effects[_categories(variables, indices)], roots)
+                found = jax.vmap(of_variable)(self.effects[_categories(variables, indices)], roots)
+                return self.sharpness[places, None] ** known.mean() * found
 
             return list(map(of_group, groups))
 
@@ -168,20 +175,31 @@ class JointField(AbstractField):
     manifold: Manifold
     base: JointStart
     shape: Shape = eqx.field(static=True)
-    encoder: Callable[[Array], Array | None] | None = None
+    encoder: Callable[[Array], Any] | None = None
+    density_net: DensityNet | None = None
 
     @property
     def variables(self) -> Variables:
         return self.net.variables
 
     def encode_condition(self, cond: Any) -> Any:
-        return cond if self.encoder is None else self.encoder(cond)
+        summary = cond if self.encoder is None else self.encoder(cond)
+        return summary if self.density_net is None else self.density_net.condense(summary)
+
+    def code(self, evidence: Evidence, flowing: Array) -> Code:
+        """For the numbers' flow, once the categories are known."""
+        if self.density_net is None:
+            return Code(evidence, flowing)
+        sizes = np.array(self.variables.sizes)
+        categories = np.concatenate([np.arange(size) for size in sizes])
+        one_hot = evidence.values[np.repeat(np.arange(len(sizes)), sizes)] == categories
+        return Code(evidence, flowing, *self.density_net(evidence.cond, one_hot.astype(float)))
 
     def encode(self, cond: Any) -> Code:
         """With nothing known."""
         nothing = jnp.zeros(len(self.variables))
         evidence = Evidence(nothing, nothing > 0, self.encode_condition(cond))
-        return Code(evidence, jnp.asarray(~self.variables.is_discrete))
+        return self.code(evidence, jnp.asarray(~self.variables.is_discrete))
 
     def velocity(self, t: Array, x: Array, code: Code) -> Array:
         evidence, flowing = code.value, jnp.asarray(code.active)
@@ -196,11 +214,12 @@ class JointField(AbstractField):
             self._view(jnp.where(flowing & is_flat, out * x, x), evidence, flowing),
             evidence.cond,
         )[0]
-        start = (
-            is_flat * skip * x
-            if self.base.numbers is None
-            else self.base.numbers.velocity(self.variables, t, x, evidence, flowing)
-        )
+        if code.mixture is not None:
+            start = code.mixture.velocity(path.coefficients(t), x)
+        elif self.base.numbers is not None:
+            start = self.base.numbers.velocity(self.variables, t, x, evidence, flowing)
+        else:
+            start = is_flat * skip * x
         return code.masked(self.geometry("tangent", x, start + out * output), 0)
 
     def velocity_and_divergence(self, t: Array, x: Array, code: Code) -> Traced:

@@ -1,8 +1,6 @@
 """Times and conditions as feature vectors."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -85,17 +83,3 @@ class Context(eqx.Module):
         if self.values is not None and cond is not None:
             context += self.values(jnp.ravel(cond).astype(context.dtype))
         return jax.nn.silu(context)
-
-
-@register
-class Summaries(eqx.Module):
-    """One vector from a dict of conditions. Entries that have no summary net are flattened."""
-
-    nets: dict[str, Callable[[Any], Array]]
-
-    def __call__(self, cond: dict[str, Any]) -> Float[Array, " size"]:
-        parts = (
-            self.nets[name](cond[name]) if name in self.nets else cond[name]
-            for name in sorted(cond)
-        )
-        return jnp.concatenate([jnp.ravel(part) for part in parts])

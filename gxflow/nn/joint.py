@@ -15,9 +15,9 @@ from ..storage import register
 from .embeddings import Context
 from .layers import Dense, normal, normalize
 from .resnet import ResidualBlock
-from .transformer import Trunk
+from .transformer import ByDistance, ByPair, Trunk
 
-_HARMONICS = 8
+_HARMONICS, _MOST_PAIRED = 8, 32
 _RARE = 64  # beyond this many categories, each starts with no meaning
 
 
@@ -192,20 +192,23 @@ class JointTransformer(JointNet):
         self.context = Context(
             width, frequencies=4, times=1, cond_shape=cond_shape, classes=classes, key=context_key
         )
-        examples = np.unique(variables.kinds, return_index=True)[1]
+        examples = np.unique(_kinds(variables), return_index=True)[1]
         sizes, ordered = (
             np.array(column, int)[examples] for column in (variables.sizes, variables.ordered)
         )
         self.first = normal(first_key, (len(examples), 7, width), 0.5)
         self.inputs = Vocabulary(sizes, ordered, width, 1.0, input_key)
         self.outputs = Vocabulary(sizes, ordered, width, 0.0, key)
-        self.trunk = Trunk(len(variables), width, blocks, 4, positions=True, key=trunk_key)
+        is_series = len(variables.discrete) or len(variables) > _MOST_PAIRED
+        # On a CPU, heads of under 16 numbers take twice as long.
+        heads, bias = (4, ByDistance) if is_series else (max(width // 16, 1), ByPair)
+        self.trunk = Trunk(len(variables), width, blocks, heads, bias=bias, key=trunk_key)
         self.last = normal(key, (len(examples), width), 0.0)
 
     def __call__(
         self, t: Array, view: View, cond: Array | None
     ) -> tuple[Float[Array, " d"], list[Logits]]:
-        kinds, context = np.array(self.variables.kinds), self.context(t, cond)
+        kinds, context = _kinds(self.variables), self.context(t, cond)
         features = jnp.pad(view.continuous_features(), ((0, 0), (0, 1)), constant_values=1)
         h = jnp.einsum("df,dfw->dw", features, self.first[kinds]) + context
         if len(self.variables.discrete):
@@ -221,3 +224,9 @@ class JointTransformer(JointNet):
             if len(table)
         ]
         return jnp.sum(h * self.last[kinds], 1), logits
+
+
+def _kinds(variables: Variables) -> np.ndarray:
+    """The numbers of one entry share their embedding, as they often play like roles."""
+    kinds = np.where(variables.is_discrete, variables.kinds, -1 - np.array(variables.entries))
+    return np.unique(kinds, return_inverse=True)[1]

@@ -13,7 +13,7 @@ from .._core.checks import Shape, ShapeLike, as_optional_shape, as_shape, check_
 from .._core.precision import working_dtype
 from ..storage import register
 from .embeddings import Context
-from .layers import Dense, check_one_sample, dtype_name, normal, products
+from .layers import Dense, check_one_sample, dtype_name, normal, normalize, products
 
 
 class Factors(NamedTuple):
@@ -49,6 +49,23 @@ class ResidualBlock(eqx.Module):
 
     def hidden(self, h: Array, scale: Array, shift: Array) -> Array:
         return jax.nn.silu(self.up(h) * (1 + scale) + shift)
+
+
+@register
+class GatedBlock(eqx.Module):
+    """`h + down(silu(a) * b)`, with `a` and `b` from the normalised `h` (Shazeer 2020)."""
+
+    up: Dense
+    down: Dense
+
+    def __init__(self, width: int, *, key: PRNGKeyArray) -> None:
+        up_key, down_key = jax.random.split(key)
+        self.up = Dense(width, 2 * width, key=up_key)
+        self.down = Dense(width, width, key=down_key, gain=0.5)
+
+    def __call__(self, h: Array) -> Array:
+        gate, value = jnp.split(self.up(normalize(h)), 2, -1)
+        return h + self.down(jax.nn.silu(gate) * value)
 
 
 @register

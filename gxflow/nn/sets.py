@@ -1,4 +1,4 @@
-"""Nets for sets, to which the order of the points means nothing (Zaheer et al. 2017)."""
+"""A net for sets, to which the order of the points means nothing (Zaheer et al. 2017)."""
 
 import math
 
@@ -90,28 +90,3 @@ class DeepSet(eqx.Module):
             shift, summary = jnp.split(pool(h.mean(0)), 2)
             h = block(h + shift, context + summary)
         return (self.last(h) + self.gain(context) * points).reshape(self.shape)
-
-
-@register
-class SetSummary(eqx.Module):
-    """The mean of learnt features over a set's points, with its size. Points of NaN are padding."""
-
-    first: Dense
-    second: Dense
-    last: Dense
-
-    def __init__(
-        self, shape: ShapeLike, width: int = 64, size: int = 24, *, key: PRNGKeyArray
-    ) -> None:
-        keys = jax.random.split(key, 3)
-        self.first = Dense(math.prod(as_shape(shape)[1:]), width, key=keys[0])
-        self.second = Dense(width, width, key=keys[1])
-        self.last = Dense(width, size, key=keys[2])
-
-    def __call__(self, x: Float[Array, "points ..."]) -> Float[Array, " size"]:
-        points = x.reshape(len(x), -1)
-        is_present = ~jnp.isnan(points).any(1, keepdims=True)
-        points, count = jnp.where(is_present, points, 0), jnp.maximum(is_present.sum(), 1)
-        h = jax.nn.silu(self.second(jax.nn.silu(self.first(points))))
-        mean, learnt = (jnp.sum(is_present * a, 0) / count for a in (points, h))
-        return jnp.concatenate([self.last(learnt), mean, jnp.log(count / len(x))[None] + 1])

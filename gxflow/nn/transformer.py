@@ -1,5 +1,6 @@
 """A transformer whose blocks are modulated by the time and the condition (Peebles and Xie 2023)."""
 
+import abc
 import math
 
 import equinox as eqx
@@ -44,16 +45,51 @@ class AttentionBlock(eqx.Module):
         return h + self.down(jax.nn.silu(self.up(normalize(h) * (1 + scale) + shift)))
 
 
+class AttentionBias(eqx.Module):
+    """A learnt embedding of each token's position, and a learnt bias of the attention logits."""
+
+    positions: Tokens
+
+    @abc.abstractmethod
+    def __call__(self) -> Float[Array, "blocks heads tokens tokens"]:
+        """The biases."""
+
+
+@register
+class ByDistance(AttentionBias):
+    """For a series. It starts by favouring near tokens."""
+
+    distances: Float[Array, "blocks heads 2*tokens-1"]
+
+    def __init__(self, tokens: int, width: int, blocks: int, heads: int, key: PRNGKeyArray) -> None:
+        slopes = np.tile(np.r_[1, 0.5, np.zeros(heads)][:heads], (blocks, 1))
+        self.positions = normal(key, (tokens, width), 0.3)
+        self.distances = device_floats(-slopes[..., None] * np.abs(np.arange(1 - tokens, tokens)))
+
+    def __call__(self) -> Float[Array, "blocks heads tokens tokens"]:
+        index = np.arange(len(self.positions))
+        return self.distances[..., index - index[:, None] + len(index) - 1]
+
+
+@register
+class ByPair(AttentionBias):
+    """For a few variables whose order means nothing."""
+
+    pairs: Float[Array, "blocks heads tokens tokens"]
+
+    def __init__(self, tokens: int, width: int, blocks: int, heads: int, key: PRNGKeyArray) -> None:
+        self.positions = normal(key, (tokens, width), 1.0)
+        self.pairs = normal(key, (blocks, heads, tokens, tokens), 0.0)
+
+    def __call__(self) -> Float[Array, "blocks heads tokens tokens"]:
+        return 3 * self.pairs  # so that they learn sooner than the weights
+
+
 @register
 class Trunk(eqx.Module):
-    """Attention blocks over tokens of any origin.
+    """Attention blocks over tokens of any origin. With no `bias`, the tokens are a set."""
 
-    Tokens with `positions` get a learnt embedding, and a learnt attention bias for each distance
-    between them, which starts by favouring near ones. Without, they are a set.
-    """
-
-    positions: Tokens | None
-    distances: Float[Array, "blocks heads 2*tokens-1"] | None
+    bias: AttentionBias | None
     blocks: tuple[AttentionBlock, ...]
     heads: int = eqx.field(static=True)
 
@@ -64,7 +100,7 @@ class Trunk(eqx.Module):
         blocks: int,
         heads: int,
         *,
-        positions: bool,
+        bias: type[ByDistance | ByPair] | None,
         key: PRNGKeyArray,
     ) -> None:
         for name, value in {"width": width, "blocks": blocks, "heads": heads}.items():
@@ -73,19 +109,15 @@ class Trunk(eqx.Module):
             raise ValueError(
                 f"A width of {width} does not divide into {heads} heads. Change either."
             )
-        position_key, *keys = jax.random.split(key, blocks + 1)
-        slopes = np.tile(np.r_[1, 0.5, np.zeros(heads)][:heads], (blocks, 1))
-        nearness = -slopes[..., None] * np.abs(np.arange(1 - tokens, tokens))
-        self.positions = normal(position_key, (tokens, width), 0.3) if positions else None
-        self.distances = device_floats(nearness) if positions else None
+        bias_key, *keys = jax.random.split(key, blocks + 1)
+        self.bias = bias and bias(tokens, width, blocks, heads, bias_key)
         self.blocks = tuple(AttentionBlock(width, key=k) for k in keys)
         self.heads = heads
 
     def __call__(self, h: Tokens, context: Array) -> Tokens:
         biases = jnp.zeros((len(self.blocks), self.heads, 1, 1), h.dtype)
-        if self.positions is not None and self.distances is not None:
-            index = np.arange(len(h))
-            h, biases = h + self.positions, self.distances[..., index - index[:, None] + len(h) - 1]
+        if self.bias is not None:
+            h, biases = h + self.bias.positions, self.bias()
         for block, bias in zip(self.blocks, biases, strict=True):
             h = block(h, context, bias)
         return h
@@ -146,7 +178,8 @@ class Transformer(eqx.Module):
             key=context_key,
         )
         self.first = Dense(features, width, key=first_key)
-        self.trunk = Trunk(self.shape[0], width, blocks, heads, positions=positions, key=trunk_key)
+        bias = ByDistance if positions else None
+        self.trunk = Trunk(self.shape[0], width, blocks, heads, bias=bias, key=trunk_key)
         self.last = Dense(width, features, key=key, gain=0.0)
 
     def __call__(

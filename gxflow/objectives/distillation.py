@@ -7,7 +7,7 @@ from ..models.cnf import ContinuousNormalizingFlow
 from ..models.flow_map import FlowMap
 from ..models.parameterizations import EulerParameterization
 from ..paths import on_manifold
-from .ends import draw_ends
+from .ends import draw_ends, whitened
 from .mean_flow import adaptive_loss, mean_flow_errors, with_instants
 from .method import Batch, FlowMapMethod, Loss, Parts
 
@@ -15,7 +15,7 @@ from .method import Batch, FlowMapMethod, Loss, Parts
 class Distillation(FlowMapMethod):
     """MeanFlow's identity with a `teacher`'s velocity in place of the noisy one of a pair.
 
-    The student must share the teacher's transform and source. `distill` sets all this up.
+    The student must share the teacher's transform, source and any `DensityNet`. `distill` sets all this up.
     """
 
     teacher: ContinuousNormalizingFlow
@@ -28,12 +28,12 @@ class Distillation(FlowMapMethod):
 
     def __call__(self, model: FlowMap, batch: Batch, key: PRNGKeyArray) -> Loss:
         ends_key, time_key, instant_key = jax.random.split(key, 3)
-        ends = draw_ends(model, batch, ends_key)
+        ends, codes = whitened(self.teacher, draw_ends(model, batch, ends_key))
         t, t_to = self.jumps(time_key, len(ends.x1), model)
         t_to = with_instants(instant_key, t, t_to, 0.25)
         xt = on_manifold(model.path, model.manifold).sample(t, ends.x0, ends.x1)
         velocity: Array = jax.lax.stop_gradient(
-            jax.vmap(self.teacher.vector_field)(t, xt, ends.cond)
+            jax.vmap(self.teacher.vector_field.velocity)(t, xt, codes)
         )
         errors = mean_flow_errors(model, t, xt, ends.cond, t_to, velocity)
         # The target has no noise, so a robust loss cannot bias it.

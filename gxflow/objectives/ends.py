@@ -9,6 +9,7 @@ from jaxtyping import Array, PRNGKeyArray
 from .._core.calls import checked_condition
 from .._core.checks import leading_axes
 from ..models.base import GenerativeModel
+from ..models.conditions import Code
 from .method import Batch
 
 
@@ -59,6 +60,13 @@ def draw_ends(model: GenerativeModel, batch: Batch, key: PRNGKeyArray) -> Ends:
     else:
         x0 = jax.vmap(model.draw_start)(jax.random.split(source_key, len(x1)))
     return Ends(x0, x1, drop_labels(model, cond, label_key))
+
+
+def whitened(model: GenerativeModel, ends: Ends) -> tuple[Ends, Code]:
+    """The ends in the units that the net works in, and each row's encoded condition."""
+    codes = jax.vmap(lambda cond, _: model.vector_field.encode(cond))(ends.cond, ends.x1)
+    x1 = jax.vmap(Code.whiten, (0, None, 0))(jax.lax.stop_gradient(codes), 1.0, ends.x1)[0]
+    return ends._replace(x1=x1), codes
 
 
 def has_independent_noise(model: GenerativeModel, batch: Batch) -> bool:

@@ -12,7 +12,7 @@ from ..models.base import GenerativeModel, replaced
 from ..models.cnf import ContinuousNormalizingFlow
 from ..models.parameterizations import EulerParameterization
 from ..paths import ConditionalOptimalTransport, Path, on_manifold
-from .ends import draw_ends, has_independent_noise
+from .ends import draw_ends, has_independent_noise, whitened
 from .method import Batch, Loss, Method, Parts
 from .stable_targets import pooled_velocity
 from .times import TimeDistribution, UniformTimes
@@ -56,6 +56,10 @@ class FlowMatching(Method):
         return not isinstance(self.coupling, Independent)
 
     @property
+    def takes_density_net(self) -> bool:
+        return not (self.needs_distances or (self.path and self.path.diffusion))
+
+    @property
     def needs_pairs(self) -> bool:
         return isinstance(self.coupling, Paired)
 
@@ -63,7 +67,8 @@ class FlowMatching(Method):
         manifold = model.manifold
         path = on_manifold(self.path or model.path or ConditionalOptimalTransport(), manifold)
         ends_key, pair_key, time_key, noise_key = jax.random.split(key, 4)
-        ends = draw_ends(model, batch, ends_key)
+        drawn = draw_ends(model, batch, ends_key)
+        (ends, codes), field = whitened(model, drawn), model.vector_field
         if self.needs_pairs and "x0" not in batch:
             raise ValueError('Paired() needs each row\'s source sample in batch["x0"].')
         ends = ends._replace(x0=self.coupling.on(manifold).pair(pair_key, *ends))
@@ -74,11 +79,15 @@ class FlowMatching(Method):
         independent = not self.needs_distances and has_independent_noise(model, batch)
         noise = path.draw(noise_key, ends.x0, ends.x1, independent=independent)
         xt = path.sample(t, ends.x0, ends.x1, noise)
-        if self.pool and independent:
+        if self.pool and independent and codes.affine is None:
             target = pooled_velocity(path, manifold, t, ends, noise)
         else:
             target = path.velocity(t, ends.x0, ends.x1, noise)
-        return jnp.mean((jax.vmap(model.vector_field)(t, xt, ends.cond) - target) ** 2), {}
+        error = jnp.mean((jax.vmap(field.velocity)(t, xt, codes) - target) ** 2)
+        if (density_net := getattr(field, "density_net", None)) is None:
+            return error, {}
+        nll = density_net.loss(codes.affine, codes.mixture, drawn.x1)
+        return error + nll / size, {"velocity_error": error, "nll": nll}
 
     def build(self, parts: Parts) -> ContinuousNormalizingFlow:
         # The Gaussian field that the default form starts from belongs to independent noise.

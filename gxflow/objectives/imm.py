@@ -13,7 +13,7 @@ from ..models.flow_map import FlowMap
 from ..models.parameterizations import EulerParameterization, Parameterization
 from ..paths import Path, on_manifold
 from ..spaces.structured import Image
-from .ends import Ends, draw_ends, has_independent_noise
+from .ends import Ends, draw_ends, has_independent_noise, whitened
 from .method import Batch, FlowMapMethod, Loss
 from .stable_targets import pooled_ends
 from .times import TimeDistribution
@@ -156,7 +156,7 @@ class IMM(FlowMapMethod):
     def __call__(self, model: FlowMap, batch: Batch, key: PRNGKeyArray) -> Loss:
         self.check(model)
         ends_key, time_key = jax.random.split(key)
-        ends = draw_ends(model, batch, ends_key)
+        ends = whitened(model, draw_ends(model, batch, ends_key))[0]
         check_groups(len(ends.x1), self.group_size)
         groups = len(ends.x1) // self.group_size
         t, t_to = self.jumps(time_key, groups, model)

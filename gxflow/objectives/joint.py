@@ -90,6 +90,8 @@ class Joint(Method):
             raise TypeError(
                 "Joint trains further only what it made. Leave out `model` or `method`."
             )
+        if self.is_joint and model.field.density_net is not None:
+            raise ValueError("This model cannot become a joint one. Leave out `model` or `method`.")
         return replaced(model, is_joint=self.is_joint)
 
 
@@ -98,6 +100,7 @@ class DiscreteFlowMatching(Joint):
 
     plain: float = 1.0
     is_joint = allows_gaps = False
+    takes_density_net = True
 
 
 def _draw_roles(
@@ -163,6 +166,10 @@ def _flow_matching(model: JointFlow, evidence: Evidence, wanted: Array, key: PRN
         UniformTimes(2).sample(time_key, rows),
     )
     x1 = jax.vmap(field.filled)(evidence.values, flowing).reshape(rows, *model.shape)
+    codes, nll = jax.vmap(field.code)(evidence, flowing), 0.0
+    if field.density_net is not None:
+        nll = field.density_net.loss(codes.affine, codes.mixture, x1)
+        x1 = jax.vmap(Code.whiten, (0, None, 0))(jax.lax.stop_gradient(codes), 1.0, x1)[0]
     x0 = manifold.sample_noise(source_key, x1.shape)
     noise = path.draw(noise_key, x0, x1, independent=True)
     xt = path.sample(t, x0, x1, noise).reshape(rows, -1)
@@ -176,7 +183,5 @@ def _flow_matching(model: JointFlow, evidence: Evidence, wanted: Array, key: PRN
         path, manifold, t, Ends(x0, x1, jnp.hstack([a.reshape(rows, -1) for a in told]))
     )
     target = path.velocity(t, ends.x0, ends.x1, noise).reshape(rows, -1)
-    errors = jnp.where(
-        flowing, jax.vmap(field.velocity)(t, xt, Code(evidence, flowing)) - target, 0
-    )
-    return jnp.mean(jnp.sum(errors**2, 1)) / math.sqrt(len(field.variables.continuous))
+    errors = jnp.where(flowing, jax.vmap(field.velocity)(t, xt, codes) - target, 0)
+    return (jnp.mean(jnp.sum(errors**2, 1)) + nll) / math.sqrt(len(field.variables.continuous))

@@ -8,7 +8,7 @@ from ..models.flow_map import FlowMap
 from ..models.parameterizations import EulerParameterization, Parameterization
 from ..paths import Path, on_manifold
 from ..spaces.structured import Image
-from .ends import draw_ends, has_independent_noise
+from .ends import draw_ends, has_independent_noise, whitened
 from .method import Batch, FlowMapMethod, Loss
 from .stable_targets import pooled_ends
 from .times import TimeDistribution, Times
@@ -88,7 +88,8 @@ class MeanFlow(FlowMapMethod):
     def __call__(self, model: FlowMap, batch: Batch, key: PRNGKeyArray) -> Loss:
         self.check(model)
         ends_key, time_key, instant_key = jax.random.split(key, 3)
-        ends, path = draw_ends(model, batch, ends_key), on_manifold(model.path, model.manifold)
+        ends = whitened(model, draw_ends(model, batch, ends_key))[0]
+        path = on_manifold(model.path, model.manifold)
         t, t_to = self.jumps(time_key, len(ends.x1), model)
         t_to = with_instants(instant_key, t, t_to, self.instantaneous)
         xt = path.sample(t, ends.x0, ends.x1)

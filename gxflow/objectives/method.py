@@ -11,6 +11,7 @@ from .._core.checks import Shape
 from ..distributions import ProbabilityDistribution
 from ..models.base import GenerativeModel, solver_defaults
 from ..models.cnf import ContinuousNormalizingFlow
+from ..models.density_net import DensityNet
 from ..models.fields import NetField, net_field
 from ..models.flow_map import FlowMap
 from ..models.joint import JointFlow
@@ -30,7 +31,7 @@ class Parts(NamedTuple):
     """The pieces of a model that depend on the data, for a method to put together.
 
     `fit_base(times)` gives a classical fit for a net to correct, and is called only where one can
-    be used.
+    be used. A `density_net` takes its place.
     """
 
     space: Space
@@ -44,11 +45,13 @@ class Parts(NamedTuple):
     encoder: Callable[[Array], Array | None] | None = None
     active: Callable[[Any], Array] | None = None
     fit_base: Callable[[int], Any] = lambda times: None
+    density_net: DensityNet | None = None
 
     def flow(
         self, path: Path | None, parameterization: Parameterization | None, *, has_score: bool
     ) -> ContinuousNormalizingFlow:
-        base = self.fit_base(1) if has_score and not (path and path.diffusion) else None
+        is_plain = has_score and not (path and path.diffusion)
+        base = self.fit_base(1) if is_plain and self.density_net is None else None
         field = self._field(path, parameterization, times=1, base=base)
         return ContinuousNormalizingFlow(
             field,
@@ -65,7 +68,9 @@ class Parts(NamedTuple):
         *,
         has_score: bool = True,
     ) -> FlowMap:
-        is_plain = has_score and parameterization is None and self.source is None
+        is_plain = (
+            has_score and parameterization is None and self.source is self.density_net is None
+        )
         base = self.fit_base(2) if is_plain else None
         field = self._field(path, parameterization, times=2, base=base)
         return FlowMap(field, start=start, has_score=has_score, **self._declaration())
@@ -76,18 +81,23 @@ class Parts(NamedTuple):
                 "Categories and joint models start from their own noise. Leave out `source`."
             )
         field = JointField(
-            self.net, self.space.manifold, self.fit_base(1), self.shape, self.encoder
+            self.net,
+            self.space.manifold,
+            self.fit_base(1),
+            self.shape,
+            self.encoder,
+            self.density_net,
         )
         divergence = solver_defaults(self.space, self.shape).get("divergence")
         return JointFlow(field, is_joint=is_joint, divergence=divergence, **self._declaration())
 
     def _field(self, path: Path | None, form: Parameterization | None, **parts: Any) -> NetField:
         path, form = path or ConditionalOptimalTransport(), form or EDMParameterization()
-        parts |= {"encoder": self.encoder, "active": self.active}
+        parts |= {"encoder": self.encoder, "active": self.active, "density_net": self.density_net}
         return net_field(self.space.manifold, self.net, path, form, **parts)
 
     def _declaration(self) -> dict[str, Any]:
-        of_field = ("net", "encoder", "active", "fit_base")
+        of_field = ("net", "encoder", "active", "fit_base", "density_net")
         return {name: part for name, part in self._asdict().items() if name not in of_field}
 
 
@@ -104,6 +114,8 @@ class Method(eqx.Module):
     needs_pairs = False
     #: Whether NaN in `x` marks a value that is missing.
     allows_gaps = False
+    #: Whether it can train a `DensityNet`.
+    takes_density_net = False
     #: What the batch size must be a multiple of.
     group_size = 1
     #: The share of labels that it drops by default, so that the model can be guided.
@@ -125,6 +137,10 @@ class Method(eqx.Module):
         """A trained model, made ready for this objective to train further."""
         return model
 
+    def frozen(self, model: Any) -> Callable[[Any], Any] | None:
+        """Picks the parts of this model that the objective must leave alone."""
+        return None
+
 
 class FlowMapMethod(Method):
     """An objective that trains a `FlowMap`, on the model's own path."""
@@ -138,6 +154,11 @@ class FlowMapMethod(Method):
 
     def build(self, parts: Parts) -> FlowMap:
         return parts.flow_map(self.path, self.parameterization, self.start)
+
+    def frozen(self, model: FlowMap) -> Callable[[Any], Any] | None:
+        if getattr(model.field, "density_net", None) is None:
+            return None
+        return lambda model: (model.field.encoder, model.field.density_net)
 
     def jumps(self, key: PRNGKeyArray, n: int, model: FlowMap) -> tuple[Times, Times]:
         """Times to jump from and to, none before the model's start."""

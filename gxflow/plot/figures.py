@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from ..paths import Path
 
-_DATA, _MODEL = "0.55", "tab:blue"
+DATA_COLOR, _MODEL = "0.55", "tab:blue"
 
 
 def axes_or_new(ax: Axes | None, size: tuple[float, float] = (4, 4)) -> Axes:
@@ -28,7 +28,7 @@ def _points(x: ArrayLike) -> np.ndarray:
     return x
 
 
-def _extent(values: np.ndarray) -> tuple[float, float]:
+def extent(values: np.ndarray) -> tuple[float, float]:
     """A range that a few outliers cannot stretch."""
     low, high = np.nanquantile(values, [0.002, 0.998])
     margin = 0.1 * (high - low) or 0.5
@@ -42,7 +42,7 @@ def samples(x: ArrayLike, color: ArrayLike | None = None, *, ax: Axes | None = N
     ax.scatter(
         *x.T, c=None if color is None else np.asarray(color), s=size, linewidths=0, rasterized=True
     )
-    ax.set(xlim=_extent(x[:, 0]), ylim=_extent(x[:, 1]))
+    ax.set(xlim=extent(x[:, 0]), ylim=extent(x[:, 1]))
     return ax
 
 
@@ -56,7 +56,7 @@ def density(
 ) -> Axes:
     """A 2-D model's density, over the range of the points `around` or of its own samples."""
     around = model.sample(jax.random.key(0), 2000, cond=cond) if around is None else around
-    ranges = [_extent(column) for column in _points(around).T]  # pyright: ignore[reportArgumentType]
+    ranges = [extent(column) for column in _points(around).T]  # pyright: ignore[reportArgumentType]
     grid = np.stack(np.meshgrid(*(np.linspace(*ends, resolution) for ends in ranges)), -1)
     ax = axes_or_new(ax)
     values = np.exp(model.log_prob(grid, cond=cond))
@@ -74,7 +74,7 @@ def snapshots(xs: ArrayLike, ts: Sequence[float] | Any, log_ps: ArrayLike | None
         samples(
             xs[:, index], None if log_ps is None else np.exp(np.asarray(log_ps)[:, index]), ax=ax
         )
-        ax.set(title=f"t = {ts[index]:.2g}", xlim=_extent(xs[..., 0]), ylim=_extent(xs[..., 1]))
+        ax.set(title=f"t = {ts[index]:.2g}", xlim=extent(xs[..., 0]), ylim=extent(xs[..., 1]))
     return figure
 
 
@@ -97,50 +97,3 @@ def loss(history: Mapping[str, np.ndarray], *, ax: Axes | None = None) -> Axes:
         second.plot(history["validation_step"], history["validation"], "o-", color="tab:orange")
         second.set_ylabel("validation", color="tab:orange")
     return ax
-
-
-def corner(samples: Any, data: Any = None, names: Sequence[str] | None = None) -> Figure:
-    """Every pair of columns and every marginal, with samples over data. Frames work too."""
-    if hasattr(samples, "columns"):
-        names = names or list(samples.select_dtypes("number").columns)
-        samples, data = (None if f is None else f[names].astype(float) for f in (samples, data))
-    sets = {"data": (data, _DATA), "samples": (samples, _MODEL)}
-    sets = {
-        k: (np.asarray(x).reshape(len(x), -1), c) for k, (x, c) in sets.items() if x is not None
-    }
-    ranges = [_extent(column) for column in np.concatenate([x for x, _ in sets.values()]).T]
-    size = len(ranges)
-    names = names or [f"x{i}" for i in range(size)]
-    figure = plt.figure(figsize=(max(1.8 * size, 4.5),) * 2, layout="constrained")
-    axes = figure.subplots(size, size, sharex="col", squeeze=False)
-    for (row, column), ax in np.ndenumerate(axes):
-        ax.set_visible(column <= row)
-        for label, (x, color) in sets.items():
-            if row == column:
-                ax.hist(
-                    x[:, row],
-                    50,
-                    range=ranges[row],
-                    density=True,
-                    color=color,
-                    alpha=0.55,
-                    label=label,
-                )
-            elif column < row:
-                ax.scatter(
-                    *x[:3000, [column, row]].T,
-                    s=3,
-                    color=color,
-                    alpha=0.4,
-                    linewidths=0,
-                    rasterized=True,
-                )
-                ax.set_ylim(ranges[row])
-        ax.set_xlim(ranges[column])
-        ax.set(
-            xlabel=names[column] if row == size - 1 else "",
-            ylabel=names[row] if row and not column else "",
-        )
-        ax.tick_params(left=column < row, labelleft=column == 0 < row)
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="upper right")
-    return figure

@@ -62,6 +62,14 @@ class Space(eqx.Module):
         """The same for conditions."""
         self.check(x, name)
 
+    def as_in(self, cond: np.ndarray) -> "Space":
+        """The space with what it must know of these training conditions, such as their sizes."""
+        return self
+
+    def stack(self, x: Any, name: str) -> Any:
+        """The user's values in a form that makes one array."""
+        return x
+
     def is_usable(self, cond: Array) -> Bool[Array, "..."]:
         """For each number of one condition, whether a net can take it."""
         return jnp.isfinite(cond)
@@ -74,7 +82,7 @@ class Space(eqx.Module):
         """The one array that stands for the user's value."""
         if isinstance(x, Mapping):
             raise TypeError(f"`{name}` is a dict, but this model takes an array. Pass one.")
-        x = as_numbers(x, name, keep_on_device=True)
+        x = as_numbers(self.stack(x, name), name, keep_on_device=True)
         if isinstance(x, np.ndarray) and x.ndim >= self.manifold.ndim:
             self.check_points(x[None] if x.ndim == self.manifold.ndim else x, name)
         return x

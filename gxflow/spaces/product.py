@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
-from .._core.checks import Shape, ShapeLike, as_shape, float_dtype, leading_axes
+from .._core.checks import Shape, ShapeLike, as_shape, float_dtype, is_frame, leading_axes
 from ..storage import register
 from .base import Manifold, Space
 from .real import Euclidean
@@ -85,6 +85,10 @@ class Product(Space):
         for entry, space, part in self.entries(x):
             space.check_condition(part, f"{name}[{entry!r}]")
 
+    def as_in(self, cond: np.ndarray) -> "Product":
+        spaces = {name: space.as_in(part) for name, space, part in self.entries(cond)}
+        return Product(spaces, dict(zip(self.names, self.shapes, strict=True)))
+
     def variables(self, shape: Shape) -> Variables:
         return Variables.joined(
             [s.variables(n) for s, n in zip(self.spaces, self.shapes, strict=True)]
@@ -97,10 +101,10 @@ class Product(Space):
         return {name: space.features(part) for name, space, part in self.entries(cond)}
 
     def pack(self, x: Any, name: str) -> Any:
-        if not isinstance(x, Mapping):
+        if not (isinstance(x, Mapping) or is_frame(x)):
             return super().pack(x, name)  # already packed
         missing = [entry for entry in self.names if entry not in x]
-        extra = [entry for entry in x if entry not in self.names]
+        extra = [entry for entry in getattr(x, "columns", x) if entry not in self.names]
         if missing or extra:
             fault = (
                 f"lacks the entry {missing[0]!r}" if missing else f"has an extra entry {extra[0]!r}"

@@ -1,14 +1,14 @@
 """Fitting transforms to data, on the host and in float64."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from .._core.checks import float_dtype
-from .transforms import Asinh, Bounded, Chain, ConstantColumns, Standardize, Transform
+from .transforms import Asinh, Bounded, Chain, ConstantColumns, Flags, Standardize, Transform
 
 Bounds = tuple[Any, Any]
 
@@ -27,6 +27,7 @@ class Observations(NamedTuple):
         shared_scale: Whether distances matter, so that all columns must share one scale.
         names: The columns' names, for messages.
         entry: The data's name in a dict, for messages.
+        is_pooled: Whether the rows are the points of sets or series.
     """
 
     x: np.ndarray
@@ -35,6 +36,7 @@ class Observations(NamedTuple):
     shared_scale: bool = False
     names: Sequence[Any] | None = None
     entry: str | None = None
+    is_pooled: bool = False
 
     def typical(self) -> np.ndarray:
         """Enough rows to fit to, which count equally."""
@@ -50,7 +52,7 @@ class Observations(NamedTuple):
         if drawn is not None:
             drawn = (drawn[:, None] * length + np.arange(length)).ravel()
         source = None if self.source is None else merge(self.source)
-        return self._replace(x=x, drawn=drawn, source=source)
+        return self._replace(x=x, drawn=drawn, source=source, is_pooled=True)
 
     def column(self, mask: np.ndarray) -> tuple[tuple[int, ...], str]:
         """The index and the name of the first marked column."""
@@ -77,9 +79,11 @@ def fit_shared_scale(*sets: np.ndarray) -> Standardize:
     return Standardize(shift, spread or 1.0)
 
 
-def fit_columns(data: Observations, bounds: Bounds | None = None) -> Transform:
+def fit_columns(
+    data: Observations, bounds: Bounds | None = None, fit_tails: Callable | None = None
+) -> Transform:
     """Take each column to the real line, tame its tails, and standardise it. NaN is ignored."""
-    x, rows = data.x, data.typical().astype(float)
+    x, rows, fit_tails = data.x, data.typical().astype(float), fit_tails or _fit_asinh
     lowest, highest = np.nanmin(x, 0).astype(float), np.nanmax(x, 0).astype(float)
     constant = lowest.astype(float_dtype()) == highest.astype(float_dtype())
     # One outlier is enough to matter, and a column may be rarely filled or rarely vary.
@@ -99,7 +103,7 @@ def fit_columns(data: Observations, bounds: Bounds | None = None) -> Transform:
     if data.shared_scale:
         parts.append(fit_shared_scale(rows))
     else:
-        fits = [_fit_asinh(column) for column in rows.reshape(len(rows), -1).T]
+        fits = [fit_tails(column) for column in rows.reshape(len(rows), -1).T]
         center, width = np.array(fits, float_dtype()).T.reshape(2, *x.shape[1:])
         rows = np.arcsinh((rows - center) / width)
         spread = np.nanstd(rows, 0)
@@ -117,9 +121,18 @@ def _pooled_spreads(spreads: np.ndarray, rows: int) -> np.ndarray:
 
 
 def fit_conditions(data: Observations) -> Transform:
-    """Like `fit_columns`, but a column that never varied in training may take any value later."""
-    transform = fit_columns(data)
-    return transform.inner if isinstance(transform, ConstantColumns) else transform
+    """Like `fit_columns`, but masks stay as they are, and a constant may take any value later."""
+    transform = fit_columns(data, None, _fit_wild_tails if data.is_pooled else None)
+    transform = transform.inner if isinstance(transform, ConstantColumns) else transform
+    is_flag = np.all((data.x == 0) | (data.x == 1) | np.isnan(data.x), 0)
+    return Flags(transform, is_flag) if is_flag.any() else transform
+
+
+def _fit_wild_tails(column: np.ndarray) -> tuple[float, float]:
+    """Pooling sets of many spreads gives heavy tails too, but bending them would spoil moments."""
+    spread, typical = np.nanstd(column), np.ptp(np.nanquantile(column, [0.1, 0.9])) / 2.56
+    is_tame = 0 < spread <= 3 * typical
+    return (np.nanmean(column), _NEARLY_LINEAR * spread) if is_tame else _fit_asinh(column)
 
 
 def _check_resolution(

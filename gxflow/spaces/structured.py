@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from .._core.checks import Shape, check_finite
+from .._core.checks import Shape, as_numbers, check_finite
 from ..storage import register
-from . import pixels, scaling
+from . import padding, pixels, scaling
 from .base import Manifold, Space
 from .real import Real
 from .scaling import Observations
@@ -94,18 +94,86 @@ class Image(Structured):
         return pixels.fit_image_scale(data.typical())
 
 
+class Sequential(Structured):
+    """Points along the first axis. As conditions they share their scales, and can differ in number.
+
+    Attributes:
+        shape: That of the longest condition in training, to which shorter ones are padded.
+        fewest: The fewest points that a condition may have.
+    """
+
+    shape: Shape | None = eqx.field(default=None, static=True, kw_only=True)
+    fewest: int = eqx.field(default=1, static=True, kw_only=True)
+
+    def fit_condition(self, data: Observations) -> Transform:
+        rows = data._replace(x=padding.with_fill_as_padding(data.typical()), drawn=None)
+        return self.element.fit_condition(rows.pooled())
+
+    def as_in(self, cond: np.ndarray) -> "Sequential":
+        counts = np.sum(~padding.is_padding(cond, cond.ndim - 2), 1)
+        fewest = max(int(counts.min() - np.ptp(counts) // 50), 1)
+        return dataclasses.replace(self, shape=cond.shape[1:], fewest=fewest)
+
+    def stack(self, x: Any, name: str) -> Any:
+        x = padding.stacked(x, name) if padding.is_ragged(x) else x
+        if self.shape is None:
+            return x
+        return padding.to_length(as_numbers(x, name, keep_on_device=True), self.shape, name)
+
+    def check_points(self, x: np.ndarray, name: str) -> None:
+        if self.shape is not None and x.shape[-len(self.shape) :] == self.shape:
+            self._check_padding(x.reshape(-1, *self.shape), name)
+        super().check_points(x, name)
+
+    def check_condition(self, x: np.ndarray, name: str) -> None:
+        self.check_layout(x, name)
+        is_padding = self._check_padding(x, name)
+        check_finite(np.where(np.expand_dims(is_padding, tuple(range(2, x.ndim))), 0, x), name)
+        self.element.check(x[~is_padding], name)
+
+    def _check_padding(self, x: np.ndarray, name: str) -> np.ndarray:
+        is_padding, kind = padding.is_padding(x, x.ndim - 2), type(self).__name__.lower()
+        is_partial = np.isnan(x).reshape(*x.shape[:2], math.prod(x.shape[2:])).any(-1) & ~is_padding
+        if is_partial.any():
+            row, point = np.argwhere(is_partial)[0]
+            raise ValueError(
+                f"Point {point} in row {row} of `{name}` is only partly NaN. Fill it in, or make "
+                "all of it NaN, which is padding."
+            )
+        counts = np.sum(~is_padding, 1)
+        if (is_short := counts < self.fewest).any():
+            row = is_short.argmax()
+            fault = (
+                f"has {counts[row]} points, fewer than any in training"
+                if counts[row]
+                else "is empty"
+            )
+            raise ValueError(
+                f"The {kind} in row {row} of `{name}` {fault}. Drop it, as `train` does with drop_failed=True, or train on such ones."
+            )
+        return is_padding
+
+    def is_usable(self, cond: Array) -> Bool[Array, "..."]:
+        is_padding = jnp.isnan(cond).all(tuple(range(1, cond.ndim)), keepdims=True)
+        return self.element.is_usable(cond) | (is_padding & (jnp.sum(~is_padding) >= self.fewest))
+
+    def features(self, cond: Array) -> Array:
+        features, is_padding = self.element.features(cond), padding.is_padding(cond, cond.ndim - 1)
+        return jax.vmap(jnp.where, (0, None, 0))(is_padding, jnp.nan, features)
+
+
 @register
-class Series(Structured):
-    """Values in order along the first axis, such as a time series, with any channels last."""
+class Series(Sequential):
+    """Values in order along the first axis, such as a time series, with any channels last.
+
+    In a condition, a step that is all NaN is padding, so series can differ in length.
+    """
 
     layouts: ClassVar = {2: "(n, length)", 3: "(n, length, channels)"}
 
-    def fit_condition(self, data: Observations) -> Transform:
-        return self.element.fit_condition(data.pooled())
-
 
 @register
-class Set(Structured):
+class Set(Sequential):
     """Points along the first axis, whose order carries nothing. All share their scales.
 
     A density is that of the points in a random order. In a condition, a point that is all NaN is
@@ -116,23 +184,3 @@ class Set(Structured):
 
     def fit(self, data: Observations) -> Transform:
         return self.element.fit(data.pooled())
-
-    def fit_condition(self, data: Observations) -> Transform:
-        return self.element.fit_condition(data.pooled())
-
-    def check_condition(self, x: np.ndarray, name: str) -> None:
-        self.check_layout(x, name)
-        is_padding = np.isnan(x).reshape(*x.shape[:2], -1).all(-1)
-        if (is_empty := np.all(is_padding, axis=1)).any():
-            raise ValueError(f"The set in row {is_empty.argmax()} of `{name}` is empty. Drop it.")
-        check_finite(np.where(np.expand_dims(is_padding, tuple(range(2, x.ndim))), 0, x), name)
-        self.element.check(x[~is_padding], name)
-
-    def is_usable(self, cond: Array) -> Bool[Array, "..."]:
-        is_padding = jnp.isnan(cond).all(tuple(range(1, cond.ndim)), keepdims=True)
-        return self.element.is_usable(cond) | (is_padding & ~is_padding.all())
-
-    def features(self, cond: Array) -> Array:
-        features = self.element.features(cond)
-        is_padding = jnp.isnan(cond).reshape(len(cond), -1).all(1)
-        return jax.vmap(jnp.where, (0, None, 0))(is_padding, jnp.nan, features)

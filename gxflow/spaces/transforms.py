@@ -275,3 +275,20 @@ class ConstantColumns(Transform):
 
     def varies(self, shape: Shape) -> Bool[np.ndarray, "..."]:
         return np.broadcast_to(~np.asarray(self.constant), shape)
+
+
+@register
+class Flags(Transform):
+    """`inner`, except that the numbers marked `is_flag`, such as a mask's, stay as they are."""
+
+    inner: Transform
+    is_flag: Bool[Array, "..."] = eqx.field(converter=jax.device_put)
+
+    def forward(self, x: Array, key: PRNGKeyArray | None = None) -> Array:
+        return jnp.where(self.is_flag, x, self.inner.forward(x, key))
+
+    def inverse(self, z: Array) -> Array:
+        return jnp.where(self.is_flag, z, self.inner.inverse(z))
+
+    def log_slope(self, z: Array) -> Array:
+        return jnp.where(self.is_flag, 0, self.inner.log_slope(z))

@@ -76,6 +76,7 @@ def lookup(name: str, origin: list[str] | None = None) -> Any:
             name.removeprefix("gxflow."),
             "FlowMap",
             "DeepSet",
+            "SetSummary",
             "JointFlow",
             "Table",
             "FrequencyTable",
