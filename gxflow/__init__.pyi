@@ -3,9 +3,10 @@ from . import metrics as metrics
 from . import plot as plot
 from ._core.frozen import Frozen as Frozen
 from ._core.frozen import trainable as trainable
-from .auto.density import distill_density as distill_density
 from .auto.refit import distill as distill
+from .auto.refit import distill_density as distill_density
 from .auto.refit import reflow as reflow
+from .auto.sampler import train_sampler as train_sampler
 from .auto.train import train as train
 from .couplings import Coupling as Coupling
 from .couplings import Independent as Independent
@@ -17,6 +18,10 @@ from .distributions import Gaussian as Gaussian
 from .distributions import ProbabilityDistribution as ProbabilityDistribution
 from .exporting import export_log_prob as export_log_prob
 from .exporting import export_sampler as export_sampler
+from .importance import ImportanceSamples as ImportanceSamples
+from .importance import importance_sample as importance_sample
+from .importance import reparameterize as reparameterize
+from .interop import NumPyroDistribution as NumPyroDistribution
 from .metrics.kernels import EnergyKernel as EnergyKernel
 from .metrics.kernels import Kernel as Kernel
 from .metrics.kernels import LaplaceKernel as LaplaceKernel
@@ -25,6 +30,7 @@ from .metrics.kernels import RBFKernel as RBFKernel
 from .metrics.kernels import mmd as mmd
 from .models.base import GenerativeModel as GenerativeModel
 from .models.cnf import ContinuousNormalizingFlow as ContinuousNormalizingFlow
+from .models.density_net import DensityNet as DensityNet
 from .models.distilled import DistilledDensity as DistilledDensity
 from .models.fields import AbstractField as AbstractField
 from .models.fields import GeodesicField as GeodesicField
@@ -34,6 +40,7 @@ from .models.joint import JointFlow as JointFlow
 from .models.parameterizations import EDMParameterization as EDMParameterization
 from .models.parameterizations import EulerParameterization as EulerParameterization
 from .models.parameterizations import Parameterization as Parameterization
+from .models.version_1 import OnePassDensity as OnePassDensity
 from .nn.joint import JointNet as JointNet
 from .nn.mixer import PatchMixer as PatchMixer
 from .nn.resnet import TimeDependentResNet as TimeDependentResNet
@@ -76,6 +83,7 @@ from .solvers.divergence import ExactDivergence as ExactDivergence
 from .solvers.divergence import Hutchinson as Hutchinson
 from .solvers.lanes import Status as Status
 from .solvers.ode import Solution as Solution
+from .solvers.samplers import CrowdedGrid as CrowdedGrid
 from .solvers.samplers import EtaGrid as EtaGrid
 from .solvers.samplers import Grid as Grid
 from .solvers.samplers import Pushforward as Pushforward

@@ -11,14 +11,18 @@ from jaxtyping import PyTree
 from ._core.checks import THREEFRY, Shape, float_dtype
 from ._core.hardware import targeting
 from .models.base import GenerativeModel
-from .models.cnf import ContinuousNormalizingFlow
+from .solvers.divergence import ExactDivergence
 from .spaces.base import Space
 
 _RAW_KEY = jax.ShapeDtypeStruct((2,), jnp.uint32)
 
 
 def export_sampler(
-    model: GenerativeModel, *, platforms: Sequence[str] | None = None, **options: Any
+    model: GenerativeModel,
+    *,
+    platforms: Sequence[str] | None = None,
+    with_log_prob: bool = False,
+    **options: Any,
 ) -> jax.export.Exported:
     """Export `(keys, cond) -> samples`, for any number of rows; `cond` only if it is conditional.
 
@@ -27,6 +31,7 @@ def export_sampler(
     Args:
         model: A flow or a flow map.
         platforms: Such as `["cpu", "cuda"]`. By default, the present one.
+        with_log_prob: Export `sample_and_log_prob`, which returns a pair.
         options: Fixed arguments of `model.sample`, such as `steps` or `guidance`.
 
     Example:
@@ -37,22 +42,24 @@ def export_sampler(
         ```
     """
 
-    def sample(key: jax.Array, cond: Any = None) -> jax.Array:
-        return model.sample(_from_raw(key), cond=cond, **options)
+    def sample(key: jax.Array, cond: Any = None) -> Any:
+        draw = model.sample_and_log_prob if with_log_prob else model.sample
+        return draw(_from_raw(key), cond=cond, **options)
 
-    return _export(jax.vmap(sample), model, [_RAW_KEY], [], platforms)
+    return _export(jax.vmap(sample), _exportable(model), [_RAW_KEY], [], platforms)
 
 
 def export_log_prob(
-    flow: ContinuousNormalizingFlow, *, platforms: Sequence[str] | None = None
+    flow: GenerativeModel, *, platforms: Sequence[str] | None = None
 ) -> jax.export.Exported:
     """Export `(x, cond, key) -> log-densities`, for any number of rows.
 
     It takes `cond` only if the flow is conditional, and one raw `key` only if it needs one.
     """
-    if not isinstance(flow, ContinuousNormalizingFlow):
-        raise TypeError("Only a flow has a density to export. For a flow map, pass `to_flow()`.")
-    needs_key = flow.transform.dequantizes or flow.divergence.estimates
+    flow = _exportable(getattr(flow, "flow_map", flow))
+    needs_key = (
+        flow.transform.dequantizes or getattr(flow, "divergence", ExactDivergence()).estimates
+    )
 
     def log_prob(x: jax.Array, *rest: jax.Array) -> jax.Array:
         cond = rest[0] if len(rest) > needs_key else None
@@ -60,6 +67,12 @@ def export_log_prob(
 
     keys = [_RAW_KEY] * needs_key
     return _export(log_prob, flow, [_described(flow.space, flow.shape)], keys, platforms)
+
+
+def _exportable(model: Any) -> Any:
+    if not isinstance(model, GenerativeModel):
+        raise TypeError(f"Only flows and flow maps can be exported, not a {type(model).__name__}.")
+    return model
 
 
 def _described(space: Space | None, shape: Shape) -> PyTree[jax.ShapeDtypeStruct]:
@@ -75,8 +88,6 @@ def _from_raw(key: jax.Array) -> jax.Array:
 def _export(
     function: Callable, model: GenerativeModel, rows: list, shared: list, platforms: Any
 ) -> jax.export.Exported:
-    if not isinstance(model, GenerativeModel):
-        raise TypeError(f"Only flows and flow maps can be exported, not a {type(model).__name__}.")
     if model.classes is not None:
         rows = [*rows, jax.ShapeDtypeStruct((), jnp.int32)]
     elif model.cond_shape is not None:

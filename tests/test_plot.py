@@ -44,3 +44,23 @@ def test_a_globe_puts_places_where_they_are():
     ).collections
     np.testing.assert_allclose(np.degrees(points.get_offsets()), [[-100, 30]])
     assert np.all(np.diff(mesh.get_array(), axis=0) > 0)
+
+
+def test_a_corner_plot_weighs_names_and_marks_several_posteriors():
+    named = {"a": POINTS[:, 0], "b": POINTS[:, 1]}
+    figure = gx.plot.corner(
+        [named, named], truth={"b": 7.0, "a": 0.0}, weights=[None, POINTS[:, 0] > 0]
+    )
+    first, _, pair, _ = figure.axes
+    assert all(bar.get_height() == 0 for bar in first.containers[1] if bar.get_x() < -0.3)
+    assert (pair.get_ylabel(), pair.lines[1].get_ydata()[0]) == ("b", 7)
+    assert pair.get_ylim()[1] > 7
+
+
+def test_checks_show_their_bands():
+    draws = np.random.default_rng(1).normal(size=(30, 200, 2))
+    result = gx.metrics.calibration(draws, POINTS)
+    band = gx.plot.coverage(result).collections[0].get_paths()[0].vertices
+    np.testing.assert_allclose(np.abs(band[:, 1] - band[:, 0]), result.band)
+    test = gx.metrics.HypothesisTest(2.0, np.linspace(0, 1, 99))
+    assert gx.plot.hypothesis_test(test).lines[0].get_label() == "observed, p = 0.01"

@@ -91,8 +91,8 @@ def call(
     if is_plain and failed is not None and (failed := np.asarray(failed)).any():
         warnings.warn(
             f"{failed.sum()} of {failed.size} rows failed and are NaN: their input was not finite "
-            "or not on the manifold, their result overflowed, or their solve diverged or ran out "
-            "of steps. `solve` gives each row's status.",
+            "or not on the manifold, their result overflowed, their solve diverged or ran out of "
+            "steps, or a flow map's jump folded. `solve` gives each row's status; a flow map needs more `steps`.",
             RuntimeWarning,
             stacklevel=4,
         )

@@ -28,7 +28,11 @@ def plan_for(problem: Problem, method: Joint) -> Plan:
     variables, rows = problem.variables, problem.data.ess
     scale = 2 if is_accelerated() else 1
     if _attends(problem, method):
-        steps = min(150 * math.sqrt(rows), 15_000) if len(variables.continuous) else min(80 * math.sqrt(rows), 2500)
+        steps = (
+            min(120 * math.sqrt(rows), 12_000)
+            if len(variables.continuous)
+            else min(80 * math.sqrt(rows), 2500)
+        )
         batch_size = int(np.clip(2 ** round(math.log2(3328 / len(variables))), 16, 256))
         return Plan(rounded(steps), scale**2 * batch_size, scale * 32, 4, 0.01, 0.01)
     width = 64 if len(variables) <= 8 or rows <= SMALL else 128 if len(variables) <= 256 else 256

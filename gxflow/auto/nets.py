@@ -15,7 +15,7 @@ from .plan import Plan
 
 @functools.singledispatch
 def default_net(space: Space, plan: Plan, **shapes: Any) -> Callable:
-    sizes = plan.width, 2 * plan.width, plan.blocks
+    sizes = plan.width, plan.expansion * plan.width, plan.blocks
     return TimeDependentResNet(
         shapes.pop("shape"), *sizes, compute_dtype=plan.compute_dtype, **shapes
     )

@@ -24,11 +24,16 @@ class Plan:
     adam_rate: float
     compute_dtype: str | None = None
     weight_decay: float = 0.0
+    expansion: int = 2  # of a block's hidden layer over the width
     version: int = FORMAT_VERSION  # of the file format, when the run began
 
 
 def choose_plan(problem: Problem, method: Method) -> Plan:
     plan = _for_space(problem.parts.space, problem, method)
+    if getattr(method, "secants", None) is not None:  # a student is made for the sake of its speed
+        plan = dataclasses.replace(
+            plan, expansion=1, steps=max(plan.steps, 2 * min(plan.steps, 4000))
+        )
     groups = math.ceil(plan.batch_size / method.cost**0.25 / method.group_size)
     steps = max(round(plan.steps / method.cost**0.75), 50)
     return dataclasses.replace(plan, steps=steps, batch_size=groups * method.group_size)

@@ -61,7 +61,7 @@ def with_density_net(problem: Problem, plan: Plan, key: PRNGKeyArray) -> Problem
     z, cond, active = _with_fixed_features(parts, data)
     is_moved = active[0] & ~problem.variables.is_discrete
     flat, angles = (
-        np.flatnonzero(is_moved & _lies_on(parts.space.manifold, kind, size))
+        np.flatnonzero(is_moved & lies_on(parts.space.manifold, kind, size))
         for kind in (Euclidean, Circle)
     )
     intercept, slopes, root = np.zeros(size), np.zeros((cond.shape[1], size)), np.eye(size)
@@ -90,7 +90,7 @@ def with_density_net(problem: Problem, plan: Plan, key: PRNGKeyArray) -> Problem
     return dataclasses.replace(problem, parts=parts._replace(density_net=net))
 
 
-def _lies_on(manifold: Manifold, kind: type, size: int) -> np.ndarray:
+def lies_on(manifold: Manifold, kind: type, size: int) -> np.ndarray:
     if not isinstance(manifold, ProductManifold):
         return np.full(size, isinstance(manifold, kind))
     sizes = [math.prod(shape) for shape in manifold.shapes]

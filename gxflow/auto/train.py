@@ -15,6 +15,7 @@ from .._core.checks import as_key, check_count, is_frame
 from ..distributions import ProbabilityDistribution
 from ..metrics.kernels import check_groups
 from ..models.base import GenerativeModel
+from ..models.flow_map import FlowMap
 from ..models.joint import JointFlow
 from ..nn.joint import JointNet
 from ..objectives.custom import as_method
@@ -33,6 +34,7 @@ from ..training.trainer import Trainer
 from . import holdout, joint, posteriors, simulations
 from .arrays import array_problem, continued_problem
 from .detail import with_detail, without_detail
+from .folds import with_density_steps
 from .head_start import fit_base
 from .muon import Muon
 from .nets import default_net
@@ -54,6 +56,7 @@ def train(
     method: Method | Objective | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
+    width: int | None = None,
     net: Callable | None = None,
     embedding: Callable | None = None,
     model: Any = None,
@@ -94,6 +97,7 @@ def train(
             and `batch["x"]` in the field's units.
         steps: The most steps to take. More than a saved run took extends it.
         batch_size: The rows in a batch, over all devices.
+        width: The width of the default net.
         net: Your own `net(t, x, cond)`, or `net(t, x, cond, t_to)` for a flow map.
         embedding: Your own summary net for a standardised real condition, trained with the rest.
         model: A trained model to train further, in place of a new one.
@@ -166,7 +170,7 @@ def train(
         design: dict = {"embedding": embedding, "label_dropout": label_dropout}
         design |= {"space": space, "cond_space": cond_space}
         if model is not None:
-            _refuse("a trained `model`", net=net, bounds=bounds, **design)
+            _refuse("a trained `model`", net=net, width=width, bounds=bounds, **design)
         if model is not None or not is_frame(x):
             _refuse(
                 "arrays or a trained `model`", given=list(given) or None, drop=list(drop) or None
@@ -190,13 +194,16 @@ def train(
         for name, count in {
             "steps": steps,
             "batch_size": batch_size,
+            "width": width,
             "accumulate": accumulate,
         }.items():
             check_count(1 if count is None else count, name)
         is_posterior = model is None and not is_plain and posteriors.suits(problem, method)
         if saved is None:
             plan = posteriors.plan_for(problem) if is_posterior else _plan_for(problem, method)
-            plan = dataclasses.replace(plan, steps=int(steps or plan.steps))
+            plan = dataclasses.replace(
+                plan, steps=int(steps or plan.steps), width=int(width or plan.width)
+            )
         else:
             plan = saved.plan
         steps = plan.steps if steps is None else steps
@@ -243,6 +250,8 @@ def train(
         except (Interrupted, NonFiniteError) as stop:
             stop.result = dataclasses.replace(stop.result, model=problem.finish(stop.result.model))
             raise
+        if isinstance(result.model, FlowMap):
+            return problem.finish(with_density_steps(result.model, kept, noise_key))
         if is_new and held is not None:
             return problem.finish(with_detail(result.model, kept, held, noise_key))
         return problem.finish(result.model)

@@ -126,6 +126,9 @@ class GenerativeModel(ProbabilityDistribution):
     def sample_one(self, key: PRNGKeyArray, cond: Array | None) -> Array:
         return self.sample(key, cond=cond)
 
+    def log_prob_one(self, x: Array, cond: Array | None) -> Float[Array, ""]:
+        return self.log_prob(x, cond=cond)
+
     def summary(self, cond: SamplesLike) -> Float[Array, "... features"]:
         """The features that the summary net makes of real conditions, or their scaled numbers."""
         if self.cond_space is None:

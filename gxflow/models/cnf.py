@@ -165,9 +165,6 @@ class ContinuousNormalizingFlow(GenerativeModel):
         x = self.space.pack(x, "x")
         return _call_with_density(_log_prob, self, guidance, x=x, key=key, cond=cond)
 
-    def log_prob_one(self, x: Array, cond: Array | None) -> Float[Array, ""]:
-        return self.log_prob(x, cond=cond)
-
     def bits_per_dim(
         self, x: SamplesLike, *, cond: SamplesLike | None = None, key: PRNGKeyArray | None = None
     ) -> Float[Array, "..."]:
@@ -184,6 +181,13 @@ class ContinuousNormalizingFlow(GenerativeModel):
     ) -> tuple[Samples, Float[Array, "..."]]:
         """Samples and their log-densities, from one solve."""
         return _call_with_density(_states_and_densities, self, guidance, key=key, n=n, cond=cond)
+
+    def from_source_and_log_prob(
+        self, x0: SamplesLike, *, cond: SamplesLike | None = None, key: PRNGKeyArray | None = None
+    ) -> tuple[Samples, Float[Array, "..."]]:
+        """The same from given source points."""
+        x0 = self.space.pack(x0, "x0")
+        return _call_with_density(_states_and_densities, self, None, x=x0, key=key, cond=cond)
 
     def trajectory(
         self,

@@ -1,36 +1,29 @@
-"""A flow's log-density in one pass through a net."""
+"""A flow's log-density in a few passes through a net."""
 
 import math
 
 import equinox as eqx
-import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._core import precision
-from .._core.batching import Rows
-from .._core.calls import Outcome, call
-from ..nn.resnet import TimeDependentResNet
+from ..spaces.base import SamplesLike
 from ..storage import register
-from .base import check_dequantizing_key
 from .cnf import ContinuousNormalizingFlow
+from .flow_map import FlowMap
 
 
 @register
 class DistilledDensity(eqx.Module):
-    """An approximation to `flow.log_prob`, made by `distill_density`.
-
-    Its errors are measured on the flow's own samples. Far from those it can be wrong by many
-    nats, so score outliers with the flow.
+    """A normalised approximation to `flow.log_prob`, made by `distill_density`.
 
     Attributes:
-        flow: The flow that it copies, which also gives the samples.
-        net: Predicts a point's source and the divergence integrated back to there.
+        flow: The flow that it copies.
+        flow_map: The student, whose own density this is.
         mean_error: The mean gap from `flow.log_prob` in nats, on samples held out of training.
         largest_error: The largest such gap.
     """
 
     flow: ContinuousNormalizingFlow
-    net: TimeDependentResNet
+    flow_map: FlowMap
     mean_error: float = eqx.field(default=math.inf, static=True)
     largest_error: float = eqx.field(default=math.inf, static=True)
 
@@ -39,28 +32,7 @@ class DistilledDensity(eqx.Module):
         return id(self)
 
     def log_prob(
-        self, x: ArrayLike, *, cond: ArrayLike | None = None, key: PRNGKeyArray | None = None
+        self, x: SamplesLike, *, cond: SamplesLike | None = None, key: PRNGKeyArray | None = None
     ) -> Float[Array, "..."]:
-        """The approximate log-density, with the arguments of the flow's own."""
-        check_dequantizing_key(self.flow, key)
-        return call(
-            _log_prob, self.flow, x=self.flow.space.pack(x, "x"), cond=cond, key=key, net=self.net
-        )
-
-
-def jump_back(
-    flow: ContinuousNormalizingFlow, net: TimeDependentResNet, z: Array, cond: Array | None
-) -> tuple[Array, Float[Array, ""]]:
-    """One point's source and change of log-density. The net's last number carries the change."""
-    code = flow.vector_field.encode(cond)
-    output = net(1.0, jnp.append(z, 0.0), code.value)
-    return z + code.masked(output[:-1].reshape(z.shape), 0), output[-1]
-
-
-def _log_prob(flow: ContinuousNormalizingFlow, rows: Rows, *, net: TimeDependentResNet) -> Outcome:
-    z, cond = flow.transformed(rows), flow.usable_conditions(rows)[0]
-    # An infinite input would spoil the gradient of the other rows.
-    finite = jnp.where(jnp.isfinite(z), z, 0)
-    with precision.full():
-        starts, changes = rows.map(lambda *row: jump_back(flow, net, *row), finite, cond)
-    return flow.scores(rows, z, starts, -changes)
+        """The log-density, with the arguments of the flow's own."""
+        return self.flow_map.log_prob(x, cond=cond, key=key)

@@ -159,9 +159,6 @@ class JointFlow(GenerativeModel):
             **options,
         )
 
-    def log_prob_one(self, x: Array, cond: Array | None) -> Float[Array, ""]:
-        return self.log_prob(x, cond=cond)
-
     def sample_and_log_prob(
         self,
         key: PRNGKeyArray,

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._core.checks import Shape
 from ..distributions import ProbabilityDistribution
-from ..models.base import GenerativeModel, solver_defaults
+from ..models.base import GenerativeModel, replaced, solver_defaults
 from ..models.cnf import ContinuousNormalizingFlow
 from ..models.density_net import DensityNet
 from ..models.fields import NetField, net_field
@@ -154,6 +154,9 @@ class FlowMapMethod(Method):
 
     def build(self, parts: Parts) -> FlowMap:
         return parts.flow_map(self.path, self.parameterization, self.start)
+
+    def adopt(self, model: GenerativeModel) -> GenerativeModel:
+        return replaced(model, jumps_back=False) if isinstance(model, FlowMap) else model
 
     def frozen(self, model: FlowMap) -> Callable[[Any], Any] | None:
         if getattr(model.field, "density_net", None) is None:

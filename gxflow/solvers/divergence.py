@@ -103,7 +103,7 @@ def _project(
         pushed = push(direction(item))
         return jnp.sum(direction(item) * pushed), jnp.sum(pushed**2)
 
-    return value, *_over_tangents(project, items)
+    return value, *over_tangents(project, items)
 
 
 def factored_trace(
@@ -130,11 +130,11 @@ def factored_trace(
         pairs = zip(push(tangent), pull_out(cotangent.astype(output.dtype))[0], strict=True)
         return weight * sum(jnp.vdot(a, b, preferred_element_type=x.dtype) for a, b in pairs)
 
-    trace = _over_tangents(diagonal, jnp.arange(min(flat.size, h.size))).sum()
+    trace = over_tangents(diagonal, jnp.arange(min(flat.size, h.size))).sum()
     trace += jnp.sum(gain * active)
     return (output + gain * flat).reshape(x.shape).astype(x.dtype), trace.astype(x.dtype)
 
 
-def _over_tangents(function: Callable[[Array], Any], items: Array) -> Any:
+def over_tangents(function: Callable[[Array], Any], items: Array) -> Any:
     blocks = -(-len(items) // _TANGENTS)
     return in_blocks(function, -(-len(items) // blocks), items)

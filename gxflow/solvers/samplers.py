@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..paths import Path
+from ..storage import register
 
 # Zhou et al. 2025 found this the best noise-to-signal ratio for two steps to meet at.
 _MEETING_ETA = 1.4
@@ -21,6 +22,7 @@ class Grid(eqx.Module):
         """Increasing times from `start` to 1."""
 
 
+@register
 class UniformGrid(Grid):
     """Equal steps in time."""
 
@@ -28,6 +30,15 @@ class UniformGrid(Grid):
         return jnp.linspace(start, 1, steps + 1)
 
 
+@register
+class CrowdedGrid(Grid):
+    """Equal steps in `t^2`, so that jumps are short near the data, where they would fold."""
+
+    def __call__(self, path: Path, start: float, steps: int) -> Float[Array, " steps+1"]:
+        return start + (1 - start) * jnp.sqrt(jnp.linspace(0, 1, steps + 1))
+
+
+@register
 class EtaGrid(Grid):
     """Equal steps in `eta^(1 / power)` (Karras et al. 2022); two steps meet at `eta = 1.4`."""
 

@@ -152,19 +152,25 @@ def _check_resolution(
         )
 
 
-def _fit_bounds(
-    rows: np.ndarray, bounds: Bounds, lowest: np.ndarray, highest: np.ndarray, data: Observations
-) -> Bounded:
+def bounds_as_arrays(bounds: Bounds, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """With infinity for an open side."""
     try:
         low, high = (
-            np.broadcast_to(np.where(np.equal(side, None), far, side).astype(float), lowest.shape)  # pyright: ignore[reportArgumentType, reportCallIssue]
+            np.broadcast_to(np.where(np.equal(side, None), far, side).astype(float), shape)  # pyright: ignore[reportArgumentType, reportCallIssue]
             for side, far in zip(bounds, (-np.inf, np.inf), strict=True)
         )
     except (TypeError, ValueError):
         raise ValueError(
-            f"`bounds` must be (low, high), each None, a number or of shape {lowest.shape}, "
+            f"`bounds` must be (low, high), each None, a number or of shape {shape}, "
             f"with None for an open side. Got {bounds!r}."
         ) from None
+    return low, high
+
+
+def _fit_bounds(
+    rows: np.ndarray, bounds: Bounds, lowest: np.ndarray, highest: np.ndarray, data: Observations
+) -> Bounded:
+    low, high = bounds_as_arrays(bounds, lowest.shape)
     # Compared as the model will hold them, so that a float32 0.1 is not outside 0.1.
     low, high, lowest, highest, rows = (
         a.astype(float_dtype()).astype(float) for a in (low, high, lowest, highest, rows)

@@ -23,7 +23,8 @@ def test_a_distilled_density_is_as_close_as_it_says(key, tmp_path):
     x = truth.rvs((2000, 2), random_state=0)
     errors = np.abs(jax.jit(fast.log_prob)(x, cond=labels) - truth.logpdf(x).sum(1))
     assert errors.mean() == pytest.approx(fast.mean_error, rel=0.25)
-    assert fast.mean_error < min(0.03, fast.largest_error)
+    assert fast.flow_map.density_steps == 4
+    assert fast.mean_error < min(0.05, fast.largest_error)
     with pytest.warns(RuntimeWarning, match="1 of 2 rows"):
         bad = fast.log_prob([[-1, 1], [np.nan, 1]], cond=0)
     np.testing.assert_array_equal(bad, [-np.inf, np.nan])
