@@ -7,6 +7,8 @@ nav:
   - Choosing a method: methods.md
   - Tasks:
       - Densities: densities.md
+      - Simulation-based inference: inference.md
+      - Sampling a density: sampling.md
       - Spaces: spaces.md
       - Categories and conditionals: joint.md
       - Few-step sampling: few-step.md

@@ -9,7 +9,17 @@ import sys
 import time
 from pathlib import Path
 
-QUICK = ["swiss_roll", "likelihood", "calls", "trainer", "few_step", "agreement", "transport"]
+QUICK = [
+    "swiss_roll",
+    "likelihood",
+    "calls",
+    "trainer",
+    "few_step",
+    "agreement",
+    "transport",
+    "flow_map_density",
+    "samplers",
+]
 NEED_DATA = ["tables", "inference", "spaces", "joint"]
 BY_NAME = ["mnist", "two_digits", "image_step"]
 MARK = "ROW "

@@ -1,68 +1,92 @@
-"""Simulation-based inference from 10,000 simulations, on tasks of Lueckmann et al. 2021."""
+"""Amortised posteriors, beside zuko's spline flow and sbi's NPE and FMPE."""
 
 import jax
 import numpy as np
-from scipy import stats
 
 import gxflow as gx
 
+from . import simulators
 from .measure import Row, from_scratch, timed
 
-SIMULATIONS, SHORT_RUN = 10_000, 3000
+KEY, SHORT_RUN, TEST_ROWS = jax.random.key(0), 1000, 2000
 
 
-def two_moons(rng, n):
-    theta = rng.uniform(-1, 1, (n, 2))
-    angle, radius = rng.uniform(-np.pi / 2, np.pi / 2, n), rng.normal(0.1, 0.01, n)
-    across = radius * np.cos(angle) + 0.25 - np.abs(theta.sum(1)) / np.sqrt(2)
-    return theta, np.c_[across, radius * np.sin(angle) + (theta[:, 1] - theta[:, 0]) / np.sqrt(2)]
+def trained(*data, **options):
+    return from_scratch(gx.train, *data, key=KEY, progress=False, **options)
 
 
-def gaussian_linear(rng, n):
-    """Parameters, observations, and the true posterior's log-density."""
-    theta, noise = rng.normal(0, np.sqrt(0.1), (2, n, 10))
-    x = theta + noise
-    return theta, x, stats.norm.logpdf(theta, x / 2, np.sqrt(0.05)).sum(1)
+def compare(name, theta, x, accuracy, with_sbi=False, **options):
+    """The default run, and a short one, which shows how soon the peers' quality is passed."""
+    from . import peers
+
+    runs = [
+        (case, *trained(theta, x, steps=steps, **options))
+        for case, steps in ((name, None), (f"{name}, {SHORT_RUN:,} steps", SHORT_RUN))
+    ]
+    default, short = ((case, seconds, accuracy(flow)) for case, flow, seconds in runs)
+    yield Row(*default)
+    fits = {"zuko": peers.Spline(theta, x, hidden=(50, 50), bins=10).fit_with_early_stopping}
+    for method in ("NPE", "FMPE") * with_sbi:
+        fits[f"sbi's {method}"] = peers.Sbi(method, theta, x).fit
+    for peer, fit in fits.items():
+        model, seconds = timed(fit)
+        yield Row(*short, peer, seconds, accuracy(model))
 
 
-def gaussian_mixture(rng, n):
-    theta = rng.uniform(-10, 10, (n, 2))
-    x = theta + rng.normal(size=(n, 2)) * rng.choice([1, 0.1], (n, 1))
-    parts = [stats.norm(x, scale) for scale in (1, 0.1)]
-    inside = sum((part.cdf(10) - part.cdf(-10)).prod(1) for part in parts)
-    return theta, x, np.log(sum(part.pdf(theta).prod(1) for part in parts) / inside)
+def nll(theta, x, truth=None):
+    def accuracy(model):
+        mean = -np.mean(model.log_prob(theta, cond=x))
+        return f"NLL {mean:.3f}" if truth is None else f"KL {mean + truth.mean():.3f}"
+
+    return accuracy
 
 
-def compare(name, theta, x, accuracy):
-    """The default run, and a short one, which shows how soon the peer's quality is passed."""
-    from .peers import Spline
+def sinusoid(rng):
+    (theta, x), (test, seen) = (simulators.sinusoid(rng, n) for n in (20_000, TEST_ROWS))
+    yield from compare(
+        "sinusoid", theta, x, nll(test, seen), True, bounds=simulators.SINUSOID_BOUNDS
+    )
 
-    spline, theirs = timed(Spline(theta, x, hidden=(50, 50), bins=10).fit_with_early_stopping)
-    peer = ("zuko", theirs, accuracy(spline))
-    for case, steps in ((name, None), (f"{name}, {SHORT_RUN:,} steps", SHORT_RUN)):
-        flow, ours = from_scratch(
-            gx.train, theta, x, key=jax.random.key(0), steps=steps, progress=False
-        )
-        yield Row(case, ours, accuracy(flow), *peer)
+    def named(theta):
+        return dict(zip("afp", theta.T, strict=True))
+
+    space = {"a": gx.Real(0.5, 2), "f": gx.Real(2, 6), "p": gx.Circle()}
+    flow, seconds = trained(named(theta), x, space=space, cond_space=gx.Series())
+    samples, log_q = flow.sample_and_log_prob(KEY, (500, 40), cond=seen[:40])
+    errors = simulators.sinusoid_mean(np.stack([samples[k] for k in "afp"], -1)) - seen[:40]
+    weights = np.asarray(jax.nn.softmax(-2 * np.sum(errors**2, -1) - log_q, 0))
+    ess = np.median(1 / np.sum(weights**2, 0)) / len(weights)
+    yield Row(
+        "the same, phase on a circle", seconds, f"{nll(named(test), seen)(flow)}; ESS {ess:.2f}"
+    )
+
+
+def exact_posteriors(rng):
+    flow, seconds = trained(
+        *simulators.autoregression(rng, 20_000), bounds=([-0.95, 0.3], [0.95, 2])
+    )
+    test = simulators.autoregression(rng, TEST_ROWS)
+    yield Row("AR(1)", seconds, nll(*test, simulators.autoregression_log_prob(*test))(flow))
+
+    spaces = {"space": {"wide": gx.Categorical(2)}, "cond_space": gx.Set()}
+    model, seconds = trained(*simulators.trials(rng, 20_000), **spaces)
+    seen, grid = simulators.trials(rng, 200)[1], np.arange(-5, 5, 0.1)[:, None]
+    chances = 0.1 * np.exp(model.log_prob({"mean": grid, "wide": 1}, cond=seen)).sum(0)
+    error = np.abs(chances - np.array([simulators.chance_of_wide(draws) for draws in seen])).mean()
+    yield Row("3 to 30 trials", seconds, f"a spread's probability is off by {error:.3f}")
 
 
 def run(options):
-    rng, key = np.random.default_rng(0), jax.random.key(1)
-    task = np.load(options.data / "two_moons.npz")
-
-    def c2st(model):
-        cases = zip(task["observations"].reshape(-1, 2), task["reference_samples"], strict=True)
-        scores = [
-            gx.metrics.c2st(truth, model.sample(key, len(truth), cond=seen), key=key)
-            for seen, truth in cases
-        ]
-        return f"C2ST {np.mean(scores):.3f}"
-
-    yield from compare("two moons", *two_moons(rng, SIMULATIONS), c2st)
-    for simulate in (gaussian_linear, gaussian_mixture):
-        simulations, (theta, x, truth) = simulate(rng, SIMULATIONS)[:2], simulate(rng, 4000)
-
-        def kl(model, theta=theta, x=x, truth=truth):
-            return f"KL {np.mean(truth - model.log_prob(theta, cond=x)):.3f}"
-
-        yield from compare(simulate.__name__.replace("_", " "), *simulations, kl)
+    rng, task = np.random.default_rng(0), np.load(options.data / "two_moons.npz")
+    yield from sinusoid(rng)
+    yield from exact_posteriors(rng)
+    references, seen = task["reference_samples"][:, :200], task["observations"].reshape(-1, 1, 2)
+    on_references = nll(references.reshape(-1, 2), np.repeat(seen, 200, 1).reshape(-1, 2))
+    yield from compare("two moons", *simulators.two_moons(rng, 10_000), on_references, True)
+    for simulate in (
+        simulators.gaussian_linear,
+        simulators.gaussian_mixture,
+        simulators.bernoulli_glm,
+    ):
+        name, data = simulate.__name__.replace("_", " "), simulate(rng, 10_000)[:2]
+        yield from compare(name, *data, nll(*simulate(rng, TEST_ROWS)))

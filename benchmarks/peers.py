@@ -1,7 +1,9 @@
 """The PyTorch peers, driven through their public interfaces."""
 
+import contextlib
 import copy
 import itertools
+import tempfile
 
 import numpy as np
 import torch
@@ -125,3 +127,37 @@ class Spline:
         return array(self.flow(self._scaled(None, cond)[1]).sample((n,))) * self.x.std(
             0
         ) + self.x.mean(0)
+
+
+class Sbi:
+    """One of sbi's methods, with its defaults."""
+
+    def __init__(self, method, theta, x):
+        import sbi.inference
+
+        torch.manual_seed(0)
+        self.inference = getattr(sbi.inference, method)(device=DEVICE, show_progress_bars=False)
+        self.inference.append_simulations(tensor(theta), tensor(x))
+
+    def fit(self):
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            self.net = self.inference.train()
+        return self
+
+    @torch.no_grad()
+    def log_prob(self, x, cond):
+        if not hasattr(self.net, "ode_fn"):
+            return array(self.net.log_prob(tensor(x)[None], tensor(cond))[0])
+        from sbi.samplers.ode_solvers import build_neural_ode
+
+        net = self.net
+        ode = build_neural_ode(
+            net.ode_fn,
+            net.net,
+            net.mean_base,
+            net.std_base,
+            net.condition_shape,
+            t_min=net.t_min,
+            t_max=net.t_max,
+        )
+        return array(ode(tensor(cond)).log_prob(tensor(x)))

@@ -59,17 +59,3 @@ def run(options):
 
     one_pass = ("zuko", spline_scoring, kl(spline_log_p))
     yield Row("log_prob of 10,000 rows", scoring, kl(log_p), *one_pass)
-    fast, seconds = timed(gx.distill_density, flow, key=key, progress=False)
-    yield Row("distill_density", seconds, f"states an error of {fast.mean_error:.3f}")
-    fast_log_p, seconds = warm(fast.log_prob, test)
-    yield Row(
-        "its log_prob of 10,000 rows", seconds, f"{kl(fast_log_p)}; {gap(fast, test)}", *one_pass
-    )
-    for reach in (3, 6):
-        anywhere = np.random.default_rng(0).uniform(-reach, reach, (2000, 2))
-        yield Row(f"the same, anywhere within {reach} sd", None, gap(fast, anywhere))
-
-
-def gap(fast, x):
-    errors = np.abs(fast.log_prob(x) - fast.flow.log_prob(x))
-    return f"error {errors.mean():.3f}, at most {errors.max():.2f}"

@@ -97,8 +97,8 @@ def importance_sample(
         np.isinf(result.log_z_error) or (result.pareto_k > _HEAVY_TAIL and result.ess < 0.5)
     ):
         warnings.warn(
-            f"A few samples dominate the weights: the ESS is {float(result.ess) * n:.1f} of {n:,}, and "
-            f"the Pareto k is {float(result.pareto_k):.2f}, so `log_z` is not to be trusted. Use a "
+            f"Few samples hold the weight: the ESS is {float(result.ess) * n:.1f} of {n:,}, "
+            f"and the Pareto k is {float(result.pareto_k):.2f}, so `log_z` is unreliable. Use a "
             "model that is wider or closer to the target, or more samples.",
             RuntimeWarning,
             stacklevel=2,

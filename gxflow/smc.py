@@ -49,8 +49,8 @@ def temper(
         if beta == 1:
             return particles
     raise ValueError(
-        f"Tempering did not reach the target in {_MOST_STAGES} stages. Check that `log_density` has "
-        "a finite integral, and start nearer to it."
+        f"Tempering did not reach the target in {_MOST_STAGES} stages. Check that `log_density` "
+        "has a finite integral, and start nearer to it."
     )
 
 

@@ -92,7 +92,8 @@ def call(
         warnings.warn(
             f"{failed.sum()} of {failed.size} rows failed and are NaN: their input was not finite "
             "or not on the manifold, their result overflowed, their solve diverged or ran out of "
-            "steps, or a flow map's jump folded. `solve` gives each row's status; a flow map needs more `steps`.",
+            "steps, or a flow map's jump folded. `solve` gives each row's status; "
+            "a flow map needs more `steps`.",
             RuntimeWarning,
             stacklevel=4,
         )

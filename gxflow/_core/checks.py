@@ -76,7 +76,8 @@ def as_numbers(value: Any, name: str, *, keep_on_device: bool = False) -> Any:
         array = np.asarray(value)
     except ValueError as error:
         raise ValueError(
-            f"`{name}` must have rows of equal length: {error} For conditions that differ in length, pass cond_space=gx.Set() or gx.Series()."
+            f"`{name}` must have rows of equal length: {error} "
+            f"For conditions that differ in length, pass cond_space=gx.Set() or gx.Series()."
         ) from None
     if not (jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.kind in "biu"):
         raise TypeError(f"`{name}` must hold real numbers, but holds {array.dtype}. Convert it.")

@@ -89,7 +89,7 @@ def local_c2st(
 
 
 def misspecification(model: Any, cond: Any, observation: Any) -> HypothesisTest:
-    """Whether an `observation` is unlike the simulated ones, `cond`, in the model's summary of them.
+    """Whether an `observation` is unlike the simulated ones, `cond`, in the model's summary.
 
     It may lie far from its nearest simulations, or be extreme in one feature. The statistic is
     `-log` of the share of simulations that are as odd in its oddest way, so the test is conformal.

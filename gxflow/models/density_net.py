@@ -161,7 +161,7 @@ class DensityNet(eqx.Module):
             return jnp.concatenate([h, summary.ravel() @ self.start.slopes])
 
     def __call__(self, features: Array, categories: Array | None = None) -> tuple[Affine, Mixture]:
-        """`categories` are one-hot, and are those of the sample that are drawn before its numbers."""
+        """`categories` are the sample's own, one-hot, which are drawn before its numbers."""
         h, linear = jnp.split(features, [len(self.first.bias)])
         with precision.full():
             h = self.blocks[-1](h if categories is None else h + self.embeddings(categories))

@@ -17,7 +17,7 @@ from .cnf import ContinuousNormalizingFlow
 
 @register
 class OnePassDensity(eqx.Module):
-    """What `distill_density` saved in format version 1. It is not normalised: distil `flow` again."""
+    """What `distill_density` saved in format version 1. It is not normalised."""
 
     flow: ContinuousNormalizingFlow
     net: TimeDependentResNet

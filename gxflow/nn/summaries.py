@@ -174,7 +174,7 @@ def _patches(x: Array, side: int) -> Array:
 
 @register
 class SetSummary(eqx.Module):
-    """A set's size and moments, and the mean of learnt features of its points (Zaheer et al. 2017)."""
+    """A set's size and moments, and the mean of learnt features (Zaheer et al. 2017)."""
 
     first: Dense
     second: Dense

@@ -149,7 +149,8 @@ class Sequential(Structured):
                 else "is empty"
             )
             raise ValueError(
-                f"The {kind} in row {row} of `{name}` {fault}. Drop it, as `train` does with drop_failed=True, or train on such ones."
+                f"The {kind} in row {row} of `{name}` {fault}. "
+                "Drop it, as `train` does with drop_failed=True, or train on such ones."
             )
         return is_padding
 
