@@ -38,7 +38,7 @@ class AbstractField(eqx.Module):
 
     @abc.abstractmethod
     def velocity(self, t: Array, x: Array, code: Code) -> Array:
-        """The velocity at `(t, x)`, given an encoded condition and in the units it takes_density_net."""
+        """The velocity at `(t, x)`, given an encoded condition, in its whitened units."""
 
     def velocity_and_divergence(self, t: Array, x: Array, code: Code) -> Traced:
         """The velocity and its exact divergence, by the cheapest way that the field knows."""

@@ -85,7 +85,8 @@ def test_both_densities_agree_and_are_normalised(shape, space, key):
     model = random_map(shape, space, key)
     x, log_p = model.sample_and_log_prob(key, 3000, steps=4)
     np.testing.assert_allclose(model.log_prob(x, steps=4), log_p, atol=5e-3)
-    weights = np.exp(jax.jit(jax.vmap(model.start_log_prob))(x) - log_p)
+    known = gx.Gaussian(shape, x.mean(0), 0.7 * x.std(0)) if space == gx.Real() else model.source
+    weights = np.exp(known.log_prob(x) - log_p)
     assert weights.std() > 0.1
     assert abs(weights.mean() - 1) < 3 * weights.std() / np.sqrt(3000)
 

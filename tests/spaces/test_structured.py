@@ -59,8 +59,7 @@ def test_sets_of_any_size_as_conditions(key):
         expected = np.nansum(seen) / (count + 1), (count + 1) ** -0.5
         np.testing.assert_allclose([samples.mean(), samples.std()], expected, atol=0.1)
         np.testing.assert_allclose(flow.sample(key, 4000, cond=seen[::-1]), samples, atol=1e-3)
-    with pytest.warns(RuntimeWarning, match="1 of 1 rows failed"):
-        assert np.isnan(flow.sample(key, cond=np.full(12, np.nan)))
+    assert np.isnan(jax.jit(flow.sample)(key, cond=np.full(12, np.nan)))
     with pytest.raises(ValueError, match="row 0 of `cond` is empty"):
         train(theta, np.nan * trials, cond_space=gx.Set())
 

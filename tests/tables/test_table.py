@@ -204,3 +204,13 @@ def test_a_modelled_column_cannot_be_set(key):
     assert len(table.sample(key, cond=frame)) == 20
     with pytest.raises(ValueError, match=r"\['b'\] are drawn by the model"):
         table.sample(key, cond={"a": "x", "b": "y"})
+
+
+def test_a_category_given_many_numbers_follows_bayes_rule_from_the_start(key):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(1200, 12))).add_prefix("x")
+    chance = 1 / (1 + np.exp(-frame.to_numpy() @ rng.normal(size=12)))
+    numbers, frame["y"] = list(frame), rng.random(1200) < chance
+    table = gx.train(frame[200:], key=key, given=numbers, steps=1, progress=False)
+    found = np.exp(table.log_prob(frame[:200].assign(y=True)))
+    assert np.abs(found - chance[:200]).mean() < 0.05
