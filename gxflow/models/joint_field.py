@@ -148,6 +148,8 @@ class JointStart(Frozen):
 
     log_frequencies: Float[Array, " categories"] = eqx.field(converter=device_floats)
     numbers: PartialMixture | None
+    #: Whether the fit also starts the numbers' flow, which costs far more than the logits do.
+    flows: bool = eqx.field(static=True)
 
     def logits(
         self, variables: Variables, evidence: Evidence, groups: list[np.ndarray]
@@ -216,7 +218,7 @@ class JointField(AbstractField):
         )[0]
         if code.mixture is not None:
             start = code.mixture.velocity(path.coefficients(t), x)
-        elif self.base.numbers is not None:
+        elif self.base.numbers is not None and self.base.flows:
             start = self.base.numbers.velocity(self.variables, t, x, evidence, flowing)
         else:
             start = is_flat * skip * x
