@@ -11,6 +11,7 @@ nav:
       - Sampling a density: sampling.md
       - Spaces: spaces.md
       - Categories and conditionals: joint.md
+      - Images: images.md
       - Few-step sampling: few-step.md
       - Paths and couplings: transport.md
       - Tables and commands: tables.md

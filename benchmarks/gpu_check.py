@@ -11,13 +11,14 @@ from unittest import mock
 import equinox as eqx
 import jax
 import numpy as np
+import optax
 
 import gxflow as gx
 from gxflow._core.hardware import targeting
 
-from . import h100
+from . import cifar10, h100
 
-MOST_GIGABYTES, MOST_TEXT_MEGABYTES = 12, 3  # JAX takes three quarters of a 16 GB card
+MOST_TEXT_MEGABYTES = 3
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
 
 
@@ -25,6 +26,7 @@ class Budget(NamedTuple):
     kernels: int
     waits: int = 0
     callbacks: int = 0
+    gigabytes: int = 12  # JAX takes three quarters of a card, here one of 16 GB
 
 
 class Prepared(Exception):
@@ -46,6 +48,43 @@ def training(*data, **options):
     run = prepared(*data, **options)
     window = next(run.feed.windows(run.seed, 0, 1, None))
     return run.scan.run, *run.scan.arguments(run.state, window, 1)
+
+
+def dit_recipe(size, parts, key):
+    shape, method = (32, 32, 4), gx.IMM.imagenet()
+    net = gx.Transformer.dit(size, shape, classes=1000, times=2, compute_dtype="bfloat16", key=key)
+    units = gx.Standardize(0.0, 1.0)
+    model = method.build(
+        gx.Parts(gx.Image(), shape, units, classes=1000, label_dropout=0.1, net=net)
+    )
+    data = gx.Batches({"x": np.zeros((1, *shape), "f4"), "cond": np.zeros(1, "i4")}, 256)
+    optimizer = optax.adamw(1e-4)
+    return {
+        "model": model,
+        "objective": method,
+        "data": data,
+        "optimizer": optimizer,
+        "average": 0.9999,
+        "accumulate": parts,
+    }
+
+
+def abstract_step(recipe, *arguments):
+    """A step of a model that is too large to make here, from its shapes alone."""
+    run = {}
+
+    def initial_state(key):
+        run.update(recipe(*arguments[:-1], key))
+        run["learner"] = gx.Learner(
+            *map(run.get, ("objective", "optimizer", "average", "accumulate"))
+        )
+        return run["learner"].init(run["model"], key=key)
+
+    state, data = jax.eval_shape(initial_state, arguments[-1]), run["data"]
+    batch = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct((data.batch_size, *a.shape[1:]), a.dtype), data.data
+    )
+    return run["learner"].step, state, batch
 
 
 def calling(function, model, *arguments):
@@ -109,6 +148,16 @@ def programs():
         "MNIST, distilling", Budget(500), *digits, method=lambda: gx.Distillation(model("digits"))
     )
 
+    photographs = RNG.integers(256, size=(1024, 32, 32, 3), dtype=np.uint8)
+    yield (
+        "step: CIFAR-10 recipe",
+        Budget(9000, gigabytes=60),
+        lambda: abstract_step(cifar10.recipe, photographs, KEY),
+    )
+    for size, parts in (("B", 1), ("XL", 4)):
+        make = functools.partial(abstract_step, dit_recipe, size, parts, KEY)
+        yield f"step: DiT-{size}, batch 256", Budget(9000, gigabytes=60), make
+
     def call(name, budget, function, data, method=gx.FlowMatching):
         x, cond = (roll, None) if data == "roll" else (digits[0][:8192], digits[1][:8192])
         return name, budget, lambda: calling(function, model(data, method), x, cond, KEY)
@@ -141,7 +190,7 @@ def programs():
 
 
 def faults(report, budget):
-    limits = budget._asdict() | {"gigabytes": MOST_GIGABYTES, "text_megabytes": MOST_TEXT_MEGABYTES}
+    limits = budget._asdict() | {"text_megabytes": MOST_TEXT_MEGABYTES}
     return [name for name, limit in limits.items() if getattr(report, name) > limit]
 
 

@@ -47,7 +47,9 @@ from .nn.resnet import TimeDependentResNet as TimeDependentResNet
 from .nn.sets import DeepSet as DeepSet
 from .nn.summaries import SetSummary as SetSummary
 from .nn.transformer import Transformer as Transformer
+from .nn.unet import UNet as UNet
 from .objectives.distillation import Distillation as Distillation
+from .objectives.flips import Flipped as Flipped
 from .objectives.flow_matching import FlowMatching as FlowMatching
 from .objectives.imm import IMM as IMM
 from .objectives.imm import Decrement as Decrement
@@ -105,6 +107,7 @@ from .spaces.structured import Series as Series
 from .spaces.structured import Set as Set
 from .spaces.transforms import Bounded as Bounded
 from .spaces.transforms import Chain as Chain
+from .spaces.transforms import Pixels as Pixels
 from .spaces.transforms import Standardize as Standardize
 from .spaces.transforms import Transform as Transform
 from .spaces.variables import Variables as Variables

@@ -2,7 +2,9 @@
 
 import functools
 import hashlib
+import tarfile
 import urllib.request
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Literal
 
@@ -19,11 +21,13 @@ from .storage.files import PathLike, atomic_write
 MNIST_URL = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/mnist.npz"
 # The file's hash as Keras publishes it.
 MNIST_SHA256 = "731c5ac602752760c8e48fbffcf8c3b850d9dc2a2aedcf2cc48468fc17b673d1"
+CIFAR10_URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
+CIFAR10_MD5 = "c32a1d4ab5d03f1284b67883e8d87530"  # as its authors publish it
 
 _ROLL_NOISE = 0.5
 _ROLL_POINTS = 1024
 
-Labelled = tuple[UInt8[np.ndarray, "n height width"], Int[np.ndarray, " n"]]
+Labelled = tuple[UInt8[np.ndarray, "n height width *channels"], Int[np.ndarray, " n"]]
 
 
 @functools.cache
@@ -104,28 +108,56 @@ def mnist(path: PathLike | None = None, split: Literal["train", "test"] = "train
             file is downloaded once into the user's cache folder.
         split: Which part to return.
     """
-    if split not in ("train", "test"):
-        raise ValueError(f"`split` must be 'train' or 'test', not {split!r}.")
-    if path is None:
-        path = platformdirs.user_cache_path("gxflow") / "mnist.npz"
-        if not path.exists():
-            _download_mnist(path)
+    _check_split(split)
+    path = _downloaded("mnist.npz", MNIST_URL, "sha256", MNIST_SHA256) if path is None else path
     with np.load(path) as file:
         if f"x_{split}" not in file or f"y_{split}" not in file:
             raise ValueError(f"{path} needs x_{split} and y_{split}, but holds {list(file)}.")
         return file[f"x_{split}"], file[f"y_{split}"].astype(np.int32)
 
 
-def _download_mnist(path: Path) -> None:
+def cifar10(path: PathLike | None = None, split: Literal["train", "test"] = "train") -> Labelled:
+    """CIFAR-10 (Krizhevsky 2009): images of 32 x 32 x 3 and their labels.
+
+    Args:
+        path: A local `cifar-10-binary.tar.gz`. By default it is downloaded once into the user's
+            cache folder.
+        split: Which part to return.
+    """
+    _check_split(split)
+    path = path or _downloaded("cifar-10-binary.tar.gz", CIFAR10_URL, "md5", CIFAR10_MD5)
+    pattern = "*data_batch_?.bin" if split == "train" else "*test_batch.bin"
+    with tarfile.open(path) as archive:
+        parts = {m.name: archive.extractfile(m).read() for m in archive if fnmatch(m.name, pattern)}  # pyright: ignore[reportOptionalMemberAccess]
+    if not parts:
+        raise ValueError(f"{path} holds no {pattern[1:]}. Pass CIFAR-10's binary version.")
+    rows = np.frombuffer(b"".join(parts[name] for name in sorted(parts)), np.uint8).reshape(
+        -1, 3073
+    )
+    return rows[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1).copy(), rows[:, 0].astype(
+        np.int32
+    )
+
+
+def _check_split(split: str) -> None:
+    if split not in ("train", "test"):
+        raise ValueError(f"`split` must be 'train' or 'test', not {split!r}.")
+
+
+def _downloaded(name: str, url: str, algorithm: str, digest: str) -> Path:
+    path = platformdirs.user_cache_path("gxflow") / name
+    if path.exists():
+        return path
     try:
-        with urllib.request.urlopen(MNIST_URL, timeout=30) as response:
+        with urllib.request.urlopen(url, timeout=30) as response:
             content = response.read()
-        if hashlib.sha256(content).hexdigest() != MNIST_SHA256:
+        if hashlib.new(algorithm, content).hexdigest() != digest:
             raise ValueError("its checksum is wrong")
     except Exception as error:
         raise OSError(
-            f"Could not download MNIST from {MNIST_URL}: {error}. "
+            f"Could not download {url}: {error}. "
             "Pass the path of a local copy, or use `digits()`, which needs no network."
         ) from error
     with atomic_write(path) as file:
         file.write(content)
+    return path

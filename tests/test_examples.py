@@ -1,6 +1,7 @@
 """Runs the manual's Python blocks and commands, the docstrings' examples and the notebooks."""
 
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -9,7 +10,10 @@ from pathlib import Path
 
 import nbclient
 import nbformat
+import numpy as np
 import pytest
+
+import gxflow as gx
 
 pytestmark = pytest.mark.examples
 
@@ -68,3 +72,12 @@ def test_notebook(path, monkeypatch):
 def pictures(notebook):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     return sum("image/png" in output.get("data", {}) for output in outputs)
+
+
+def test_the_cifar10_recipe_resumes_at_a_toy_size(monkeypatch):
+    recipe = runpy.run_path(str(ROOT / "benchmarks" / "cifar10.py"))
+    images = np.random.default_rng(0).integers(256, size=(16, 8, 8, 3), dtype=np.uint8)
+    monkeypatch.setattr(gx.datasets, "cifar10", lambda path: (images, None))
+    first, second = (recipe["main"](["run", "--toy"]) for _ in range(2))
+    np.testing.assert_array_equal(first.history["loss"], second.history["loss"])
+    assert np.load("run/samples-2.npy").shape == (4, 8, 8, 3)

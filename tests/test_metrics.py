@@ -48,3 +48,8 @@ def test_calibration_passes_a_perfect_discrete_sampler_and_refuses_nan():
     assert gx.metrics.calibration(draws[1:], draws[0]).error < 0.03
     with pytest.raises(ValueError, match="`truths` holds nan"):
         gx.metrics.calibration(draws[1:], np.nan * draws[0])
+
+
+def test_a_missing_mode_costs_recall_and_not_precision():
+    precision, recall = gx.metrics.precision_and_recall(np.r_[A, A + 50], B)
+    np.testing.assert_allclose([precision, recall], [0.97, 0.485], atol=0.03)

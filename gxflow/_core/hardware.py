@@ -44,3 +44,24 @@ def thread_settings() -> Callable[[], contextlib.AbstractContextManager]:
             yield
 
     return settings
+
+
+_fuses_attention = contextvars.ContextVar("fuses_attention", default=False)
+
+
+@contextlib.contextmanager
+def fusing_attention() -> Iterator[None]:
+    """Marks code that takes no forward-mode derivative, which cuDNN's attention does not have."""
+    token = _fuses_attention.set(True)
+    try:
+        yield
+    finally:
+        _fuses_attention.reset(token)
+
+
+def has_cudnn_attention() -> bool:
+    """It needs a card of the Ampere generation or later that is present, and not just a target."""
+    if not _fuses_attention.get() or _target.get() is not None or platform() != "gpu":
+        return False
+    capability = getattr(jax.devices()[0], "compute_capability", "0")
+    return "NVIDIA" in jax.devices()[0].device_kind and float(capability) >= 8

@@ -21,12 +21,12 @@ from ..spaces.inference import LONG_VECTOR, SpaceLike, as_rows, guess_condition,
 from ..spaces.pixels import is_pixels
 from ..spaces.real import Real
 from ..spaces.scaling import Bounds, Observations
-from ..spaces.structured import Structured
+from ..spaces.structured import Image, Structured
 from ..spaces.transforms import Transform
 from .condition_range import seen_range
 from .dataset import Arrays, Dataset
 from .problem import Problem
-from .summaries import Examples, default_summary
+from .summaries import Examples, default_summary, is_read_directly
 
 _SOURCE_SAMPLES, _EXAMPLE_NUMBERS = 4096, 2**22
 
@@ -80,12 +80,14 @@ def array_problem(
             raise ValueError(f"`cond` must hold each of the teacher's {teacher.classes} labels.")
         label_dropout = teacher.label_dropout
     if label_dropout is None:
-        label_dropout = method.label_dropout if classes else 0.0
+        is_guided = classes or (cond is not None and isinstance(space, Image) and summarises)
+        label_dropout = method.label_dropout if is_guided else 0.0
     parts = parts._replace(classes=classes, label_dropout=label_dropout)
     if teacher is not None and (net := getattr(teacher.field, "density_net", None)) is not None:
         parts = parts._replace(encoder=teacher.field.encoder, density_net=net)  # pyright: ignore[reportAttributeAccessIssue]
     elif isinstance(cond_space, Space) and not has_labels:
-        encoder = _encoder(data, cond_space, embedding, key if summarises else None)
+        encoder = _encoder(data, space, cond_space, embedding, key if summarises else None)
+        encoder = _with_null(encoder, arrays["cond"]) if label_dropout else encoder
         parts = parts._replace(encoder=encoder, cond_shape=arrays["cond"].shape[1:])
     elif embedding is not None:
         raise ValueError("`embedding` reads real conditions: pass `cond` as floats.")
@@ -135,12 +137,17 @@ def _fitted_parts(
 
 
 def _encoder(
-    data: Dataset, space: Space, embedding: Callable | None, key: PRNGKeyArray | None
+    data: Dataset, of: Space, space: Space, embedding: Callable | None, key: PRNGKeyArray | None
 ) -> Encoder:
     cond = data.arrays["cond"]
     transform, space = space.fit_condition(Observations(cond, data.drawn())), space.as_in(cond)
     encoder = Encoder(transform, embedding, space, seen_range(data, space, transform))
     if embedding is not None or key is None:
+        return encoder
+    one = eqx.filter_eval_shape(encoder, device_floats(cond[0]))
+    if isinstance(one, jax.ShapeDtypeStruct) and is_read_directly(
+        of, space, data.arrays["x"].shape[1:], one.shape
+    ):
         return encoder
     some = data.at_most(max(_EXAMPLE_NUMBERS // cond[0].size, 1000)).arrays
     features = jax.device_get(
@@ -150,6 +157,12 @@ def _encoder(
     )
     examples = Examples(features, some["x"].reshape(len(some["x"]), -1).astype(float))
     return dataclasses.replace(encoder, embedding=default_summary(space, examples, key))
+
+
+def _with_null(encoder: Encoder, cond: np.ndarray) -> Encoder:
+    """It starts well outside the standardised data, so that no real condition is taken for it."""
+    code = eqx.filter_eval_shape(encoder, device_floats(cond[0]))
+    return dataclasses.replace(encoder, null=device_floats(np.full(code.shape, -4.0)))
 
 
 def _bounded(guessed: Space, bounds: Bounds) -> Space:

@@ -4,12 +4,16 @@ import dataclasses
 import functools
 import math
 
+import numpy as np
+
 from .._core.hardware import is_accelerated
 from ..objectives.method import Method
 from ..spaces.base import Space
 from ..spaces.structured import Image, Set
 from ..storage.migrations import FORMAT_VERSION
 from .problem import Problem
+
+_SMALL_IMAGES = 5e7  # numbers in all, as in MNIST
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Plan:
     compute_dtype: str | None = None
     weight_decay: float = 0.0
     expansion: int = 2  # of a block's hidden layer over the width
+    image_net: str = "mixer"
     version: int = FORMAT_VERSION  # of the file format, when the run began
 
 
@@ -41,7 +46,7 @@ def choose_plan(problem: Problem, method: Method) -> Plan:
 
 @functools.singledispatch
 def _for_space(space: Space, problem: Problem, method: Method) -> Plan:
-    rows = problem.data.ess
+    rows = problem.rows
     inputs = math.prod(problem.net_shape) + problem.cond_size
     width = 32 if inputs <= 3 else 64 if inputs <= 32 else 128 if inputs <= 256 else 256
     # Small data is fitted in few steps, and validation stops the run once it overfits.
@@ -59,19 +64,36 @@ def _for_space(space: Space, problem: Problem, method: Method) -> Plan:
 
 @_for_space.register
 def _(space: Image, problem: Problem, method: Method) -> Plan:
-    steps = min(60 * math.sqrt(problem.data.ess), 15_000)
-    if is_accelerated():
+    rows, shape, told = problem.rows, problem.parts.shape, problem.read_directly
+    steps, channels = (
+        min(60 * math.sqrt(rows), 15_000) * max(rows / 1e5, 1) ** 0.5,
+        math.prod(shape[2:]),
+    )
+    net = "unet" if isinstance(told, Image) else "mixer" if told is None else "dit"
+    if not is_accelerated():
+        width, blocks = (16, 1) if net == "unet" else (64, 3)
+        return Plan(
+            rounded(steps), 32 if net == "unet" else 128, width, blocks, 0.01, 0.003, image_net=net
+        )
+    numbers = rows * math.prod(shape)
+    if net == "mixer" and numbers <= _SMALL_IMAGES:
         return Plan(rounded(steps / 2), 512, 192, 5, 0.005, 0.001, "bfloat16")
-    return Plan(rounded(steps), 128, 64, 3, 0.01, 0.003)
+    # Photographs suit convolutions, and an autoencoder's latents a transformer.
+    doublings = int(np.clip(math.log(numbers / _SMALL_IMAGES, 10), 0, 2))
+    if net == "dit" or (net == "mixer" and channels > 3):
+        width, blocks, net = 192 * 2**doublings, 12 if doublings else 6, "dit"
+    else:
+        width, blocks, net = 64 * 2 ** min(doublings, 1), 2 + doublings, "unet"
+    batch_size = int(np.clip(2 ** round(math.log2(2**18 / math.prod(shape[:2]))), 16, 256))
+    steps *= 2 * (1 + doublings)
+    return Plan(rounded(steps), batch_size, width, blocks, 0.003, 0.0005, "bfloat16", image_net=net)
 
 
 @_for_space.register
 def _(space: Set, problem: Problem, method: Method) -> Plan:
     points, width = (2**15, 128) if is_accelerated() else (2**11, 48)  # in a batch
     batch_size = min(max(points // problem.parts.shape[0], 16), 256)
-    return Plan(
-        rounded(min(60 * math.sqrt(problem.data.ess), 8000)), batch_size, width, 3, 0.01, 0.01
-    )
+    return Plan(rounded(min(60 * math.sqrt(problem.rows), 8000)), batch_size, width, 3, 0.01, 0.01)
 
 
 def rounded(steps: float) -> int:

@@ -32,7 +32,8 @@ def suits(problem: Problem, method: Method) -> bool:
     parts = problem.parts
     is_few = math.prod(parts.shape) <= _MOST_NUMBERS and not isinstance(parts.space, Image | Set)
     return (
-        method.takes_density_net
+        not parts.label_dropout
+        and method.takes_density_net
         and is_few
         and parts.cond_shape is not None
         and parts.source is None
@@ -40,7 +41,7 @@ def suits(problem: Problem, method: Method) -> bool:
 
 
 def plan_for(problem: Problem) -> Plan:
-    rows, size = problem.data.ess, math.prod(problem.parts.shape)
+    rows, size = problem.rows, math.prod(problem.parts.shape)
     steps = min(40 * math.sqrt(rows), 12_000) * max(rows / 1e5, 1) ** 0.25
     scale = 4 if is_accelerated() and rows >= 20_000 else 1
     length = math.prod(problem.parts.cond_shape or ())

@@ -11,8 +11,10 @@ import jax
 
 from .._core.checks import Shape, float_dtype
 from ..objectives.method import Parts
+from ..spaces.base import Space
 from ..spaces.variables import Variables
 from .dataset import Dataset
+from .summaries import is_read_directly
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,12 +26,28 @@ class Problem:
         parts: The model's pieces, all but the net.
         finish: Turns the trained flow into what the user gets.
         roles: What each number is, where that says more than the space does.
+        all_rows: The number of rows that training will see, if `data` has only some of them.
     """
 
     data: Dataset
     parts: Parts
     finish: Callable[[Any], Any] = lambda model: model
     roles: Variables | None = None
+    all_rows: int | None = None
+
+    @property
+    def rows(self) -> float:
+        """The effective number, which sizes the run."""
+        return self.all_rows or self.data.ess
+
+    @property
+    def read_directly(self) -> Space | None:
+        """The space of a condition whose tokens or pixels reach the net with no summary."""
+        encoder: Any = self.parts.encoder
+        if encoder is None or encoder.embedding is not None:
+            return None
+        shapes = self.parts.shape, self.net_cond_shape or ()
+        return encoder.space if is_read_directly(self.parts.space, encoder.space, *shapes) else None
 
     @functools.cached_property
     def variables(self) -> Variables:

@@ -12,9 +12,10 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from ..models.base import GenerativeModel
-from ..objectives.method import Loss, Method
+from ..objectives.method import Loss
 from ..spaces.inference import SpaceLike, as_rows
 from ..spaces.structured import Sequential
+from ..training.learner import Objective
 
 #: `simulate(key) -> (parameters, observation)` for one draw. Each is an array or a dict of them.
 Simulator = Callable[[PRNGKeyArray], tuple[Any, Any]]
@@ -105,9 +106,9 @@ def _failures(value: Any, space: Any, name: str) -> tuple[Any, list[np.ndarray]]
 
 
 class OnFreshDraws(eqx.Module):
-    """A method's loss on new simulations, one for each of a batch's indices."""
+    """A loss on new simulations, one for each of a batch's indices."""
 
-    method: Method
+    objective: Objective
     simulate: Simulator
 
     def __call__(self, model: GenerativeModel, batch: Int[Array, " n"], key: PRNGKeyArray) -> Loss:
@@ -121,4 +122,4 @@ class OnFreshDraws(eqx.Module):
         # Good rows stand in for those that failed.
         rows = jnp.argsort(~is_good)[jnp.arange(len(x)) % jnp.maximum(is_good.sum(), 1)]
         cond = cond[rows] if model.classes is None else cond[rows].reshape(-1)
-        return self.method(model, {"x": x[rows], "cond": cond}, loss_key)
+        return self.objective(model, {"x": x[rows], "cond": cond}, loss_key)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
+from .._core.checks import Shape
 from ..nn.summaries import (
     Autocorrelations,
     Concatenated,
@@ -84,3 +85,11 @@ def principal_components(rows: Examples) -> Projection:
     return Projection(
         mean, axes.T / scale[:, None] * loudness / np.sqrt(np.maximum(variances, noise / 100))
     )
+
+
+def is_read_directly(space: Space, cond_space: Space, shape: Shape, features: Shape) -> bool:
+    """Whether a net of images can attend to the condition's tokens, or align with its pixels."""
+    if not isinstance(space, Image) or len(features) < 2:
+        return False
+    is_aligned = abs(math.log(shape[0] * features[1] / (shape[1] * features[0]))) < 0.1
+    return is_aligned if isinstance(cond_space, Image) else isinstance(cond_space, Series | Set)

@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 import optax
 from jaxtyping import ArrayLike, PRNGKeyArray
 
@@ -19,13 +19,13 @@ from ..models.flow_map import FlowMap
 from ..models.joint import JointFlow
 from ..nn.joint import JointNet
 from ..objectives.custom import as_method
+from ..objectives.flips import Flipped
 from ..objectives.flow_matching import FlowMatching
 from ..objectives.joint import DiscreteFlowMatching, Joint
 from ..objectives.method import Method
 from ..spaces.inference import SpaceLike
 from ..spaces.scaling import Bounds
 from ..storage.files import PathLike
-from ..training.batches import Batches
 from ..training.callbacks import Callback
 from ..training.devices import Devices
 from ..training.learner import Objective
@@ -33,7 +33,9 @@ from ..training.results import Interrupted, NonFiniteError
 from ..training.trainer import Trainer
 from . import holdout, joint, posteriors, simulations
 from .arrays import array_problem, continued_problem
+from .budget import affordable_steps
 from .detail import with_detail, without_detail
+from .draws import Draws, draws_of
 from .folds import with_density_steps
 from .head_start import fit_base
 from .muon import Muon
@@ -55,6 +57,7 @@ def train(
     weights: ArrayLike | str | None = None,
     method: Method | Objective | None = None,
     steps: int | None = None,
+    seconds: float | None = None,
     batch_size: int | None = None,
     width: int | None = None,
     net: Callable | None = None,
@@ -64,6 +67,7 @@ def train(
     bounds: Bounds | Mapping[Any, Bounds] | None = None,
     source: ProbabilityDistribution | Any = None,
     label_dropout: float | None = None,
+    flip: bool = False,
     given: Sequence = (),
     drop: Sequence = (),
     drop_failed: bool = False,
@@ -84,6 +88,7 @@ def train(
     Args:
         x: An array of shape `(n, *shape)` in your own units, a dict of them, or a data frame.
             Or a JAX simulator, `simulate(key) -> (x, cond)`, which gives fresh draws at every step.
+            Or a stream, such as a generator or a data loader, of batches `x` or `(x, cond)`.
         cond: `(n,)` integer labels from 0 to K - 1, `(n, ...)` floats, or a dict of arrays.
             Sets and series may be a list of arrays that differ in length.
         key: Fixes the initial weights, the split and the batches.
@@ -96,6 +101,7 @@ def train(
             or your own `objective(model, batch, key)`, which sees the model
             and `batch["x"]` in the field's units.
         steps: The most steps to take. More than a saved run took extends it.
+        seconds: A time budget, from which a short trial sets the steps. Runs then differ in length.
         batch_size: The rows in a batch, over all devices.
         width: The width of the default net.
         net: Your own `net(t, x, cond)`, or `net(t, x, cond, t_to)` for a flow map.
@@ -105,8 +111,9 @@ def train(
         bounds: `(low, high)`, each a number, one for each column, or None for an open side.
             For a frame, a dict of such pairs by column name.
         source: A distribution or a second data set, in your units, to flow from.
-        label_dropout: The share of labels dropped so that guidance works. By default 0.1,
-            or 0 with an objective of your own.
+        label_dropout: The share of conditions dropped so that guidance works. By default 0.1 for
+            labels and for any condition of images; otherwise, or with your own objective, 0.
+        flip: Mirror half of the images in each batch from left to right.
         given: A frame's columns to condition on and not model.
         drop: A frame's columns to leave out.
         drop_failed: Leave out, and count, the rows that hold NaN or infinity other than padding.
@@ -131,6 +138,9 @@ def train(
         samples, log_p = flow.sample_and_log_prob(jax.random.key(2), 100)
         ```
     """
+    started = time.monotonic()
+    if seconds is not None and (steps is not None or not seconds > 0):
+        raise ValueError("Pass a positive number of `seconds`, or `steps`, and not both.")
     trainer = Trainer(
         checkpoint_dir=checkpoint_dir,
         restart=restart,
@@ -142,10 +152,12 @@ def train(
     with Devices(devices, mesh).as_default():
         net_key, holdout_key, train_key = jax.random.split(as_key(key), 3)
         method = FlowMatching() if method is None else as_method(method)
-        simulate = x if callable(x) else None
-        if simulate is not None:
-            _refuse("a simulator", cond=cond, weights=weights, source=source)
-            x, cond = simulations.pilot(simulate, jax.random.fold_in(holdout_key, 2))
+        draws = draws_of(x, cond, jax.random.fold_in(holdout_key, 2))
+        x, cond = draws.x, draws.cond
+        if type(draws) is not Draws:
+            _refuse("a simulator or a stream", weights=weights, source=source)
+        if draws.batch_size is not None:
+            _refuse("a stream", batch_size=batch_size, drop_failed=drop_failed or None)
         finish = None
         if is_frame(x):
             from . import frames
@@ -188,7 +200,7 @@ def train(
             problem = array_problem(x, cond, source, weights, method, summary_key, **design)
         else:
             problem = continued_problem(x, cond, source, weights, method, model)
-        problem = dataclasses.replace(problem, finish=finish or problem.finish)
+        problem = dataclasses.replace(problem, finish=finish or problem.finish, all_rows=draws.rows)
         method = _for_categories(method) if len(problem.variables.discrete) else method
 
         for name, count in {
@@ -206,14 +218,14 @@ def train(
             )
         else:
             plan = saved.plan
-        steps = plan.steps if steps is None else steps
-        batch_size = plan.batch_size if batch_size is None else batch_size
+        batch_size = draws.batch_size or batch_size or plan.batch_size
         check_groups(batch_size, method.group_size)
         rate = 1.0 if model is None else _FINE_TUNING_RATE
-        if optimizer is None:
+
+        def optimizer_for(steps: int) -> Any:
             rates = rate * plan.muon_rate, rate * plan.adam_rate
-            muon: Any = Muon(*rates, steps, plan.version == 1, rate * plan.weight_decay)
-            optimizer = muon
+            return optimizer or Muon(*rates, steps, plan.version == 1, rate * plan.weight_decay)
+
         if is_new := model is None:
             if is_posterior:
                 problem = posteriors.with_density_net(problem, plan, jax.random.fold_in(net_key, 2))
@@ -223,26 +235,28 @@ def train(
 
         split_key, noise_key = jax.random.split(holdout_key)
         split = split_of_version_1 if plan.version == 1 else holdout.split
-        kept, held = split(problem.data, model, split_key)
+        kept, held = (problem.data, None) if draws.rows else split(problem.data, model, split_key)
+        objective, data = draws.feed(Flipped(method) if flip else method, kept, batch_size)
+        learning: dict = {"accumulate": accumulate, "frozen": frozen or method.frozen(model)}
+        if seconds is not None and saved is None:
+            run = trainer, model, objective, data, optimizer_for(plan.steps), started + seconds
+            plan = dataclasses.replace(plan, steps=affordable_steps(*run, average=0.9, **learning))
+        steps = plan.steps if steps is None else steps
         # The EMA and the validation follow the planned steps, so that extending a run keeps them.
         sizes = plan.steps, max(batch_size // accumulate, 1)
         validation = None
         if held is not None:
             validation = holdout.validation(kept, held, model, method, *sizes, noise_key)
-        objective, data = method, Batches(kept.arrays, batch_size, weights=kept.weights)
-        if simulate is not None:
-            objective, data = simulations.OnFreshDraws(method, simulate), [np.arange(batch_size)]
         try:
             result = trainer.train(
                 model,
                 objective,
                 data,
-                optimizer,  # pyright: ignore[reportArgumentType]
+                optimizer_for(steps),
                 steps=steps,
                 key=train_key,
                 average=max(1 - 25 / plan.steps, 0.5),
-                accumulate=accumulate,
-                frozen=frozen or method.frozen(model),
+                **learning,
                 validation=validation,
                 callbacks=callbacks,
                 settings={"method": type(method).__name__, "plan": dataclasses.asdict(plan)},
@@ -306,10 +320,9 @@ def _new_model(
     parts = problem.parts._replace(fit_base=functools.partial(fit, problem))
     parts = parts if saved is None else saved.with_fits(parts)
     if net is None:
-        shapes = {"shape": problem.net_shape, "cond_shape": problem.net_cond_shape}
-        net = default_net(
-            parts.space, plan, classes=parts.classes, times=method.times, key=key, **shapes
-        )
+        shapes: dict = {"shape": problem.net_shape, "cond_shape": problem.net_cond_shape}
+        shapes |= {"classes": parts.classes, "times": method.times}
+        net = default_net(parts.space, plan, problem.read_directly, key=key, **shapes)
     return method.build(parts._replace(net=net))
 
 

@@ -2,7 +2,7 @@
 
 from .coverage import Calibration, calibration, tarp
 from .local import HypothesisTest, local_c2st, misspecification
-from .two_sample import c2st, frechet_distance, sliced_w2, w2
+from .two_sample import c2st, frechet_distance, precision_and_recall, sliced_w2, w2
 
 __all__ = [
     "Calibration",
@@ -12,6 +12,7 @@ __all__ = [
     "frechet_distance",
     "local_c2st",
     "misspecification",
+    "precision_and_recall",
     "sliced_w2",
     "tarp",
     "w2",

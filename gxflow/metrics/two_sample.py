@@ -79,3 +79,21 @@ def frechet_distance(a: ArrayLike, b: ArrayLike) -> float:
     return float(
         max(np.sum((a.mean(0) - b.mean(0)) ** 2) + np.trace(first + second) - 2 * shared, 0)
     )
+
+
+def precision_and_recall(real: ArrayLike, samples: ArrayLike, *, k: int = 3) -> tuple[float, float]:
+    """Those of Kynkaanniemi et al. 2019, on any features.
+
+    Precision is the share of `samples` within some real row's distance to its `k`-th neighbour.
+    Recall is the same with the two sets swapped.
+    """
+    from sklearn.metrics import pairwise_distances_chunked
+    from sklearn.neighbors import NearestNeighbors
+
+    def covered(a: np.ndarray, b: np.ndarray) -> float:
+        radii = NearestNeighbors(n_neighbors=k).fit(a).kneighbors()[0][:, -1]
+        parts = pairwise_distances_chunked(b, a, reduce_func=lambda d, _: (d <= radii).any(1))
+        return float(np.concatenate(list(parts)).mean())
+
+    a, b = _as_rows(real, samples)
+    return covered(a, b), covered(b, a)

@@ -49,7 +49,7 @@ class GenerativeModel(ProbabilityDistribution):
         shape: The shape of one sample. For a dict, that of its entries side by side.
         transform: Between the user's units and the field's.
         explicit_source: A source in the user's units, or None for the space's own noise.
-        label_dropout: The share of labels that training replaces with the index `classes`.
+        label_dropout: The share of conditions that training drops. A label becomes `classes`.
     """
 
     field: eqx.AbstractVar[Field]
@@ -81,8 +81,12 @@ class GenerativeModel(ProbabilityDistribution):
             raise ValueError("Pass `cond_shape` for real conditions or `classes`, not both.")
         if classes is not None:
             check_count(classes, "classes")
-        if not 0 <= label_dropout < 1 or (label_dropout and classes is None):
-            raise ValueError("`label_dropout` must be at least 0 and below 1, and needs labels.")
+        has_null = getattr(getattr(field, "encoder", None), "null", None) is not None
+        if not 0 <= label_dropout < 1 or (label_dropout and classes is None and not has_null):
+            raise ValueError(
+                "`label_dropout` must be at least 0 and below 1, and needs labels or, under "
+                "`train`, any condition."
+            )
         if source is not None and as_shape(source.shape) != as_shape(shape):
             raise ValueError(
                 f"The source has shape {source.shape} but the data has shape {as_shape(shape)}. "
@@ -179,11 +183,16 @@ class GenerativeModel(ProbabilityDistribution):
             good = jax.vmap(self.cond_space.is_usable if self.cond_space else jnp.isfinite)(cond)
         return jnp.where(good, cond, 0), good.all(tuple(range(1, cond.ndim)))
 
+    def dropped(self, code: Code) -> Code:
+        """The code that stands for no condition."""
+        null = self.classes or self.field.encoder.null  # pyright: ignore[reportFunctionMemberAccess]
+        return code._replace(value=jnp.zeros_like(code.value) + null if self.classes else null)
+
     def guided(self, predict: Callable[[Code], T], code: Code, guidance: Array | None) -> T:
-        """Classifier-free guidance (Ho and Salimans 2022) of any prediction from a label."""
+        """Classifier-free guidance (Ho and Salimans 2022) of any prediction."""
         if guidance is None:
             return predict(code)
-        labels = jnp.stack([code.value, jnp.full_like(code.value, self.classes or 0)])
+        labels = jnp.stack([code.value, self.dropped(code).value])
         both = jax.vmap(lambda label: predict(code._replace(value=label)))(labels)
         return jax.tree.map(lambda pair: pair[1] + guidance * (pair[0] - pair[1]), both)
 
@@ -251,8 +260,8 @@ def checked_guidance(model: GenerativeModel, guidance: ArrayLike | None) -> Any:
     if is_concrete(guidance) and guidance == 1:
         return None
     raise ValueError(
-        "Guidance needs a model trained on labels with some of them dropped. "
-        "Train with labels and `label_dropout` above 0, or leave out `guidance`."
+        "Guidance needs a model trained with some of its conditions dropped. "
+        "Train with conditions and `label_dropout` above 0, or leave out `guidance`."
     )
 
 

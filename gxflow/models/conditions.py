@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, PyTree
+from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree
 
 from ..spaces.base import Space
 from ..spaces.ranges import SeenRange
@@ -18,15 +18,26 @@ from .whitening import Affine
 
 @register
 class Encoder(eqx.Module):
-    """Standardises a real condition, then passes it through an optional trained `embedding`."""
+    """Standardises a real condition, then passes it through an optional trained `embedding`.
+
+    Attributes:
+        null: The learnt stand-in for a condition that training drops by making all of it NaN.
+    """
 
     transform: Transform
     embedding: Callable[[PyTree[Array]], Array] | None = None
     space: Space = eqx.field(default_factory=Real)
     seen: SeenRange | None = None
+    null: Array | None = None
 
     def __call__(self, cond: Any) -> Array:
         cond = self.space.pack(cond, "cond") if isinstance(cond, dict) else cond
+        if self.null is None:
+            return self._encoded(cond)
+        is_dropped = jnp.isnan(cond).all()
+        return jnp.where(is_dropped, self.null, self._encoded(jnp.where(is_dropped, 0, cond)))
+
+    def _encoded(self, cond: Array) -> Array:
         cond = cond if self.seen is None else self.seen(cond)
         is_padding = jnp.isnan(cond)  # kept from the transform, where it would spoil gradients
         scaled = self.transform.forward(jnp.where(is_padding, 0, cond))
@@ -52,12 +63,14 @@ class Code(NamedTuple):
         active: Which numbers are modelled.
         affine: The map that whitens them.
         mixture: A density of the whitened numbers, whose field the net corrects.
+        key: In training, the randomness of the net's dropout.
     """
 
     value: Any
     active: Bool[Array, "..."] | None = None
     affine: Affine | None = None
     mixture: Mixture | None = None
+    key: PRNGKeyArray | None = None
 
     def whiten(self, t: ArrayLike, x: Array) -> tuple[Array, Array]:
         """The point that `velocity` and `jump` take for `x`, and `log |det|` of the way back."""

@@ -1,13 +1,14 @@
 """Velocity fields: a net scaled along a path, or any function."""
 
 import abc
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool
+from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray
 
 from ..paths import Path
 from ..solvers.divergence import ExactDivergence, Traced, factored_trace
@@ -57,7 +58,9 @@ class FunctionField(AbstractField):
 
     def velocity(self, t: Array, x: Array, code: Code) -> Array:
         x = self.manifold.project(x)
-        return self.manifold.tangent(x, checked_velocity(self.function(t, x, code.value), x))
+        return self.manifold.tangent(
+            x, checked_velocity(_run(self.function, code.key, t, x, code.value), x)
+        )
 
     def velocity_and_divergence(self, t: Array, x: Array, code: Code) -> Traced:
         if not (self.manifold.is_flat and (factors := _factors_of(self.function))):
@@ -129,7 +132,9 @@ class NetField(AbstractField):
 
     def output(self, t: Array, x: Array, code: Code, t_to: Array) -> Array:
         """The net's own output."""
-        return code.masked(checked_velocity(self.net(*self._inputs(t, x, code, t_to)), x), 0)
+        return code.masked(
+            checked_velocity(_run(self.net, code.key, *self._inputs(t, x, code, t_to)), x), 0
+        )
 
     def pull_back(self, t: Array, x: Array, t_to: Array, output: Array, shift: Array) -> Array:
         """The direction in which to change `output` so as to `shift` the end of a jump."""
@@ -180,7 +185,7 @@ class GeodesicField(NetField):
     def output(self, t: Array, x: Array, code: Code, t_to: Array) -> Array:
         x = self.manifold.project(code.masked(x, 0))
         features, pull = jax.vjp(self.manifold.embed, x)
-        output = self.net(*(t, features, code.value, t_to)[: 2 + self.times])
+        output = _run(self.net, code.key, *(t, features, code.value, t_to)[: 2 + self.times])
         return code.masked(self.manifold.tangent(x, pull(checked_velocity(output, features))[0]), 0)
 
     def pull_back(self, t: Array, x: Array, t_to: Array, output: Array, shift: Array) -> Array:
@@ -194,6 +199,18 @@ def net_field(
     if manifold.is_flat:
         return NetField(net, path, form, **parts)
     return GeodesicField(net, path, EulerParameterization(), manifold=manifold, **parts)
+
+
+def takes_key(net: Any) -> bool:
+    """Whether a net, or a field's, has a `key` argument and so may be random in training."""
+    net = net.net if isinstance(net, NetField) else net
+    return getattr(net, "dropout", True) != 0 and "key" in inspect.signature(net).parameters
+
+
+def _run(net: Any, key: PRNGKeyArray | None, *arguments: Any) -> Array:
+    if not takes_key(net):
+        return net(*arguments)
+    return (eqx.nn.inference_mode(net) if key is None else net)(*arguments, key=key)
 
 
 def _factors_of(net: Any) -> Callable | None:

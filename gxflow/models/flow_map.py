@@ -13,6 +13,7 @@ from .._core import precision
 from .._core.batching import Rows
 from .._core.calls import Outcome, call
 from .._core.checks import ShapeLike, check_count
+from .._core.hardware import fusing_attention
 from ..distributions import ProbabilityDistribution
 from ..paths import ConditionalOptimalTransport, Path, on_manifold
 from ..solvers import jumps
@@ -244,7 +245,8 @@ def _sample(
             t, t_to, key = leg
 
             def jump(to: Array) -> Array:
-                return _jump(model, code, guidance, t, to, x)
+                with fusing_attention():
+                    return _jump(model, code, guidance, t, to, x)
 
             return sampler(jump, path, t_to, model.draw_start(key)), None
 

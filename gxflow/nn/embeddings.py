@@ -73,13 +73,19 @@ class Context(eqx.Module):
             )
         if t_to is not None and self.times == 1:
             raise ValueError("A flow map needs a net that takes two times: build it with times=2.")
-        features = fourier_features(t, self.frequencies)
+        features = self.features(t)
         if self.times == 2:
             jump = 0.0 if t_to is None else jnp.subtract(t_to, t)
-            features = jnp.concatenate([features, fourier_features(jump, self.frequencies)])
-        context = self.time(features)
+            features = jnp.concatenate([features, self.features(jump)])
+        context = self.of_times(features)
         if self.labels is not None:
             context += self.labels.at[cond].get(mode="fill", wrap_negative_indices=False)
         if self.values is not None and cond is not None:
             context += self.values(jnp.ravel(cond).astype(context.dtype))
         return jax.nn.silu(context)
+
+    def features(self, t: ArrayLike) -> Array:
+        return fourier_features(t, self.frequencies)
+
+    def of_times(self, features: Array) -> Array:
+        return self.time(features)

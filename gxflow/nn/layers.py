@@ -1,6 +1,8 @@
 """Layers that the networks share."""
 
 import math
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
@@ -62,6 +64,27 @@ def normalize(x: Array) -> Array:
     """Scale the last axis to a root mean square of 1, summing in at least float32."""
     wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     return (wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-6)).astype(x.dtype)
+
+
+def dropout(x: Array, rate: float, key: PRNGKeyArray | None) -> Array:
+    """With no key, as in sampling, nothing is dropped."""
+    if key is None or not rate:
+        return x
+    return jnp.where(jax.random.bernoulli(key, rate, x.shape), 0, x / (1 - rate))
+
+
+def check_dropout(rate: float) -> float:
+    if not 0 <= rate < 1:
+        raise ValueError(f"`dropout` must be at least 0 and below 1, not {rate}.")
+    return float(rate)
+
+
+def keys_for(count: int, key: PRNGKeyArray | None) -> Iterator[PRNGKeyArray | None]:
+    return iter([None] * count if key is None else jax.random.split(key, count))
+
+
+def apply_block(block: Callable[..., Array], remat: bool, *arguments: Any) -> Array:
+    return eqx.filter_checkpoint(operator.call)(block, *arguments) if remat else block(*arguments)
 
 
 def dtype_name(dtype: Any) -> str | None:

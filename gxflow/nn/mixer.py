@@ -1,5 +1,6 @@
 """A patch network for images."""
 
+import itertools
 import math
 from typing import Any
 
@@ -10,14 +11,14 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._core.checks import Shape, ShapeLike, as_optional_shape, as_shape, check_count
 from .._core.precision import working_dtype
-from ..spaces.inference import is_channels_first
 from ..storage import register
+from . import images
 from .embeddings import Context
 from .layers import Dense, check_one_sample, dtype_name, normal, normalize, together
 
 _SUMMARY = 8  # the whole-image path reads and writes one in this many of a patch's channels
 _TEMPLATE = 16  # channels of each patch that the context writes
-_MOST_PATCHES = 256
+_MOST_PATCHES = 64
 
 
 @register
@@ -60,7 +61,7 @@ class PatchMixer(eqx.Module):
     which learns much faster on a CPU than attention does.
 
     Args:
-        shape: `(height, width)` or `(height, width, channels)`.
+        shape: `(height, width)` or `(height, width, channels)`. Sides are padded inside the net.
         width: The channels of each patch.
         blocks: The number of blocks.
         patch: The side of a patch. By default, the smallest that gives at most 64 patches.
@@ -111,12 +112,14 @@ class PatchMixer(eqx.Module):
         check_count(width, "width")
         check_count(blocks, "blocks")
         self.shape = as_shape(shape)
-        self.patch = _checked_patch(self.shape, patch)
+        images.check_image(self.shape)
+        self.patch = _default_patch(self.shape) if patch is None else patch
+        check_count(self.patch, "patch")
         self.cond_shape = as_optional_shape(cond_shape)
         self.classes = classes
         self.compute_dtype = dtype_name(compute_dtype)
-        patches = self.shape[0] * self.shape[1] // self.patch**2
-        values = math.prod(self.shape) // patches
+        patches = math.prod(math.ceil(side / self.patch) for side in self.shape[:2])
+        values = self.patch**2 * math.prod(self.shape[2:])
         context_key, first_key, position_key, paint_key, *keys = jax.random.split(key, blocks + 4)
         self.context = Context(
             width,
@@ -144,10 +147,8 @@ class PatchMixer(eqx.Module):
     ) -> Float[Array, "*shape"]:
         check_one_sample(x, self.shape)
         precise_context = self.context(t, cond, t_to)
-        rows, columns, side = self.shape[0] // self.patch, self.shape[1] // self.patch, self.patch
-        patches = (
-            x.reshape(rows, side, columns, side, -1).swapaxes(1, 2).reshape(rows * columns, -1)
-        )
+        grid = images.patches(images.with_channels(x, None), self.patch)
+        patches = grid.reshape(-1, grid.shape[-1])
         dtype = working_dtype(x, self.compute_dtype)
         context = precise_context.astype(dtype)
         h = self.first(patches.astype(dtype)) + self.positions.astype(dtype)
@@ -159,29 +160,14 @@ class PatchMixer(eqx.Module):
             h = block(h, bias, modulation)
         out = self.last(normalize(h) * (1 + last_scale))
         out += self.gain(precise_context) * patches
-        return out.reshape(rows, columns, side, side, -1).swapaxes(1, 2).reshape(self.shape)
+        return images.from_patches(out.reshape(grid.shape), self.patch, self.shape)
 
 
-def _checked_patch(shape: Shape, patch: int | None) -> int:
-    if len(shape) not in (2, 3) or is_channels_first(shape):
-        raise ValueError(
-            f"Images must be (height, width) or (height, width, channels), not {shape}. "
-            "If the channels come first, move them last: images.transpose(0, 2, 3, 1)."
-        )
-    height, width = shape[:2]
-    if patch is None:
-        sides = [n for n in range(2, min(height, width) // 2 + 1) if height % n == width % n == 0]
-        counts = {n: height * width // n**2 for n in (1, *sides)}
-        patch = next((n for n in counts if counts[n] <= 64 and n > 1), max(counts))
-        if counts[patch] > _MOST_PATCHES:
-            raise ValueError(
-                f"Images of {height} x {width} do not divide into {_MOST_PATCHES} or fewer square "
-                "patches. Pad or crop them to sides that are multiples of 8."
-            )
-    check_count(patch, "patch")
-    if height % patch or width % patch:
-        raise ValueError(
-            f"Images of {height} x {width} do not divide into patches of {patch}. "
-            "Pad or crop them, or choose another `patch`."
-        )
-    return patch
+def _default_patch(shape: Shape) -> int:
+    """The smallest that gives at most 64 patches, and needs no padding if a near one does not."""
+    side = next(
+        n
+        for n in itertools.count(2)
+        if math.ceil(shape[0] / n) * math.ceil(shape[1] / n) <= _MOST_PATCHES
+    )
+    return next((n for n in range(side, 2 * side) if shape[0] % n == shape[1] % n == 0), side)

@@ -1,6 +1,5 @@
 """Summary nets, which turn one condition into a vector. NaN is padding."""
 
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +11,10 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._core import precision
-from .._core.checks import Shape, ShapeLike, as_shape, device_floats
+from .._core.checks import ShapeLike, as_shape, device_floats
 from .._core.frozen import Frozen
 from ..storage import register
+from .images import patches
 from .layers import Dense
 
 Summary = Callable[[Any], Array]
@@ -153,23 +153,15 @@ class PatchPyramid(eqx.Module):
 
     def __call__(self, x: Array) -> Float[Array, " size"]:
         values, is_present = _present(x.reshape(*x.shape[: self.axes], -1))
-        h, means = _patches(jnp.concatenate([values, is_present], -1), self.strides[0]), []
+        h, means = patches(jnp.concatenate([values, is_present], -1), self.strides[0]), []
         places = np.meshgrid(*(np.linspace(-1, 1, n) for n in h.shape[:-1]), indexing="ij")
         h = self.first(jnp.concatenate([h, np.stack(places, -1).astype(h.dtype)], -1))
         for stride, merge, mix in zip(self.strides, [None, *self.merges], self.mixes, strict=True):
-            h = h if merge is None else merge(_patches(h, stride))
-            is_present = _patches(is_present, stride).mean(-1, keepdims=True)
+            h = h if merge is None else merge(patches(h, stride))
+            is_present = patches(is_present, stride).mean(-1, keepdims=True)
             h = (is_present > 0) * (h + jax.nn.silu(mix(jax.nn.silu(h))))
             means.append(jnp.sum(is_present * h, range(self.axes)) / (is_present.sum() + 1e-6))
         return self.last(jnp.concatenate(means))
-
-
-def _patches(x: Array, side: int) -> Array:
-    """Each block of positions as one position, with zeros beyond the edges."""
-    x = jnp.pad(x, [(0, -n % side) for n in x.shape[:-1]] + [(0, 0)])
-    grid: Shape = tuple(n // side for n in x.shape[:-1])
-    x = x.reshape(*itertools.chain.from_iterable((n, side) for n in grid), -1)
-    return x.transpose(*range(0, x.ndim - 1, 2), *range(1, x.ndim - 1, 2), -1).reshape(*grid, -1)
 
 
 @register

@@ -12,7 +12,7 @@ from ..models.flow_map import FlowMap
 from ..models.parameterizations import EulerParameterization
 from ..paths import on_manifold
 from ..solvers.samplers import CrowdedGrid
-from .ends import draw_ends, whitened
+from .ends import draw_ends, encoded, whitened
 from .mean_flow import adaptive_loss, mean_flow_errors, with_instants
 from .method import Batch, FlowMapMethod, Loss, Parts
 
@@ -57,9 +57,9 @@ class Distillation(FlowMapMethod):
         t_to = with_instants(instant_key, t, t_to, 0.25)
         xt = on_manifold(model.path, model.manifold).sample(t, ends.x0, ends.x1)
         velocity: Array = jax.lax.stop_gradient(
-            jax.vmap(self.teacher.vector_field.velocity)(t, xt, codes)
+            jax.vmap(self.teacher.vector_field.velocity)(t, xt, codes._replace(key=None))
         )
-        errors = mean_flow_errors(model, t, xt, ends.cond, t_to, velocity)
+        errors = mean_flow_errors(model, t, xt, encoded(model, ends), t_to, velocity)
         # The target has no noise, so a robust loss cannot bias it.
         loss, metrics = adaptive_loss(errors, power=0.5)
         if self.secants is None:

@@ -10,15 +10,23 @@ from .._core.calls import checked_condition
 from .._core.checks import leading_axes
 from ..models.base import GenerativeModel
 from ..models.conditions import Code
+from ..models.fields import takes_key
 from .method import Batch
 
 
 class Ends(NamedTuple):
-    """A batch in the field's units, with some labels dropped."""
+    """A batch in the field's units, with some conditions dropped.
+
+    Attributes:
+        keys: For a net with dropout, one for each row.
+        whole_cond: The conditions with none dropped.
+    """
 
     x0: Array
     x1: Array
     cond: Array | None
+    keys: PRNGKeyArray | None = None
+    whole_cond: Array | None = None
 
 
 def read_batch(model: GenerativeModel, batch: Batch) -> tuple[Array, Array | None]:
@@ -38,7 +46,10 @@ def read_batch(model: GenerativeModel, batch: Batch) -> tuple[Array, Array | Non
 
 def drop_labels(model: GenerativeModel, cond: Any, key: PRNGKeyArray) -> Any:
     if model.classes is None:
-        return cond
+        if not model.label_dropout:
+            return cond
+        dropped = jax.random.bernoulli(key, model.label_dropout, cond.shape[:1])
+        return jax.vmap(jnp.where, (0, None, 0))(dropped, jnp.nan, cond)
     # A label out of range must not pass for a dropped one: past `classes`, the loss is NaN.
     cond = jnp.where((cond >= 0) & (cond < model.classes), cond, model.classes + 1)
     dropped = jax.random.bernoulli(key, model.label_dropout, cond.shape)
@@ -59,12 +70,19 @@ def draw_ends(model: GenerativeModel, batch: Batch, key: PRNGKeyArray) -> Ends:
         x0 = model.manifold.sample_noise(source_key, x1.shape)
     else:
         x0 = jax.vmap(model.draw_start)(jax.random.split(source_key, len(x1)))
-    return Ends(x0, x1, drop_labels(model, cond, label_key))
+    keys = jax.random.split(jax.random.fold_in(key, 3), len(x1)) if takes_key(model.field) else None
+    return Ends(x0, x1, drop_labels(model, cond, label_key), keys, cond)
+
+
+def encoded(model: GenerativeModel, ends: Ends) -> Code:
+    """Each row's code, with its key."""
+    codes = jax.vmap(lambda cond, _: model.vector_field.encode(cond))(ends.cond, ends.x1)
+    return codes._replace(key=ends.keys)
 
 
 def whitened(model: GenerativeModel, ends: Ends) -> tuple[Ends, Code]:
     """The ends in the units that the net works in, and each row's encoded condition."""
-    codes = jax.vmap(lambda cond, _: model.vector_field.encode(cond))(ends.cond, ends.x1)
+    codes = encoded(model, ends)
     x1 = jax.vmap(Code.whiten, (0, None, 0))(jax.lax.stop_gradient(codes), 1.0, ends.x1)[0]
     return ends._replace(x1=x1), codes
 

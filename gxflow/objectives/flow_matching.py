@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
+from .._core.hardware import fusing_attention
 from ..couplings import Coupling, Independent, Paired
 from ..models.base import GenerativeModel, replaced
 from ..models.cnf import ContinuousNormalizingFlow
@@ -71,7 +72,7 @@ class FlowMatching(Method):
         (ends, codes), field = whitened(model, drawn), model.vector_field
         if self.needs_pairs and "x0" not in batch:
             raise ValueError('Paired() needs each row\'s source sample in batch["x0"].')
-        ends = ends._replace(x0=self.coupling.on(manifold).pair(pair_key, *ends))
+        ends = ends._replace(x0=self.coupling.on(manifold).pair(pair_key, *ends[:3]))
         size = math.prod(model.shape)
         crowding = 1 if self.needs_distances or size > _LARGEST_CROWDED else 2 if size > 3 else 3
         times = self.time_distribution or UniformTimes(self.crowding or crowding)
@@ -83,7 +84,8 @@ class FlowMatching(Method):
             target = pooled_velocity(path, manifold, t, ends, noise)
         else:
             target = path.velocity(t, ends.x0, ends.x1, noise)
-        error = jnp.mean((jax.vmap(field.velocity)(t, xt, codes) - target) ** 2)
+        with fusing_attention():
+            error = jnp.mean((jax.vmap(field.velocity)(t, xt, codes) - target) ** 2)
         if (density_net := getattr(field, "density_net", None)) is None:
             return error, {}
         nll = density_net.loss(codes.affine, codes.mixture, drawn.x1)

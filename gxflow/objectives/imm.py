@@ -1,6 +1,8 @@
 """Inductive Moment Matching (Zhou, Ermon and Song 2025), in gxflow's time: 0 is noise."""
 
 import abc
+import contextlib
+import dataclasses
 import math
 
 import equinox as eqx
@@ -8,12 +10,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
+from .._core import precision
+from .._core.hardware import fusing_attention
 from ..metrics.kernels import Kernel, LaplaceKernel, LogKernel, RBFKernel, check_groups, group_mmd
 from ..models.flow_map import FlowMap
-from ..models.parameterizations import EulerParameterization, Parameterization
-from ..paths import Path, on_manifold
+from ..models.parameterizations import EDMParameterization, EulerParameterization, Parameterization
+from ..paths import ConditionalOptimalTransport, Path, on_manifold
 from ..spaces.structured import Image
-from .ends import Ends, draw_ends, has_independent_noise, whitened
+from .ends import Ends, draw_ends, encoded, has_independent_noise, whitened
+from .guidance import guided_ends
 from .method import Batch, FlowMapMethod, Loss
 from .stable_targets import pooled_ends
 from .times import TimeDistribution
@@ -121,6 +126,9 @@ class IMM(FlowMapMethod):
             By default 0, or 2/3 for images.
         pool: Average each path's end over the batch, as in `FlowMatching`.
         time_distribution: Where the pairs of times come from, in place of `central`.
+        guidance: A scale of classifier-free guidance to train in, which then costs no second pass.
+        end: The latest time that training draws.
+        exact_target: Whether the target's pass sees undropped conditions and runs in float32.
 
     Example:
         ```python
@@ -139,6 +147,9 @@ class IMM(FlowMapMethod):
     central: float | None = None
     pool: bool = True
     time_distribution: TimeDistribution | None = None
+    guidance: float = 1.0
+    end: float = 1.0
+    exact_target: bool = False
 
     @staticmethod
     def paper(path: Path | None = None, *, k: int = 12, a: int = 1, b: float = 4.0) -> "IMM":
@@ -147,11 +158,24 @@ class IMM(FlowMapMethod):
             decrement=EtaDecrement(k),
             matching=PaperMatching(a=a, b=b),
             path=path,
-            parameterization=EulerParameterization() if path is None else None,
+            parameterization=EulerParameterization() if path is None else EDMParameterization(),
             start=_PAPER_START,
             central=0.0,
             pool=False,
+            exact_target=True,
         )
+
+    @staticmethod
+    def cifar10() -> "IMM":
+        """The paper's settings for CIFAR-10, whose net is `UNet` with its defaults."""
+        return dataclasses.replace(
+            IMM.paper(ConditionalOptimalTransport(), k=15), end=1 - _PAPER_START
+        )
+
+    @staticmethod
+    def imagenet() -> "IMM":
+        """The paper's settings for ImageNet's latents, whose net is `Transformer.dit`."""
+        return IMM.paper(a=2)
 
     def __call__(self, model: FlowMap, batch: Batch, key: PRNGKeyArray) -> Loss:
         self.check(model)
@@ -172,11 +196,15 @@ class IMM(FlowMapMethod):
         each_t, each_later, each_to = (jnp.repeat(v, self.group_size) for v in (t, later, t_to))
         xt = path.sample(each_t, ends.x0, ends.x1)
         ends = pooled_ends(path, manifold, each_t, ends) if pool else ends
+        ends = guided_ends(model, self.guidance, each_t, xt, ends)
         # The DDIM step from xt towards x1, without its division by sigma.
         x_later = path.sample(each_later, ends.x0, ends.x1)
-        codes = jax.vmap(lambda cond, _: field.encode(cond))(ends.cond, each_t)
-        landed = jax.vmap(field.jump)(each_t, xt, codes, each_to)
-        target = jax.vmap(field.jump)(each_later, x_later, codes, each_to)
+        codes = encoded(model, ends)  # with the keys, so both passes share their dropout
+        whole = encoded(model, ends._replace(cond=ends.whole_cond)) if self.exact_target else codes
+        with fusing_attention():
+            landed = jax.vmap(field.jump)(each_t, xt, codes, each_to)
+            with precision.full() if self.exact_target else contextlib.nullcontext():
+                target = jax.vmap(field.jump)(each_later, x_later, whole, each_to)
         target = jax.lax.stop_gradient(codes.masked(target, landed))
 
         moves = later > t

@@ -1,21 +1,25 @@
 """MeanFlow (Geng et al. 2025), in gxflow's time: 0 is noise."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from ..models.conditions import Code
 from ..models.flow_map import FlowMap
 from ..models.parameterizations import EulerParameterization, Parameterization
 from ..paths import Path, on_manifold
 from ..spaces.structured import Image
 from .ends import draw_ends, has_independent_noise, whitened
+from .guidance import guided_ends
 from .method import Batch, FlowMapMethod, Loss
 from .stable_targets import pooled_ends
-from .times import TimeDistribution, Times
+from .times import LogitNormalTimes, TimeDistribution, Times
 
 
 def mean_flow_errors(
-    model: FlowMap, t: Array, xt: Array, cond: Array | None, t_to: Array, velocity: Array
+    model: FlowMap, t: Array, xt: Array, codes: Code, t_to: Array, velocity: Array
 ) -> Float[Array, " n"]:
     """How fast each landing point drifts as its start moves along `velocity`; it should not.
 
@@ -23,8 +27,8 @@ def mean_flow_errors(
     mean velocity `u` on `stop_gradient(v + (t_to - t) du/dt)`, as the paper does.
     """
 
-    def residual(t: Array, xt: Array, cond: Array | None, t_to: Array, velocity: Array) -> Array:
-        field, code = model.field, model.field.encode(cond)
+    def residual(t: Array, xt: Array, code: Code, t_to: Array, velocity: Array) -> Array:
+        field = model.field
 
         def land(t: Array, x: Array) -> tuple[Array, Array]:
             output = field.output(t, x, code, t_to)
@@ -34,7 +38,7 @@ def mean_flow_errors(
         correction = code.masked(field.pull_back(t, xt, t_to, output, drift), 0)
         return jnp.mean((output - jax.lax.stop_gradient(output + correction)) ** 2)
 
-    return jax.vmap(residual)(t, xt, cond, t_to, velocity)
+    return jax.vmap(residual)(t, xt, codes, t_to, velocity)
 
 
 def with_instants(key: PRNGKeyArray, t: Times, t_to: Times, share: float) -> Times:
@@ -64,6 +68,8 @@ class MeanFlow(FlowMapMethod):
             By default 0, or 2/3 for images.
         pool: Average each path's velocity over the batch, as in `FlowMatching`.
         time_distribution: Where the pairs of times come from, in place of `central`.
+        guidance: A scale of classifier-free guidance to train in, which then costs no second pass.
+        summed: Whether `q` is the sum over a sample's numbers, and not their mean.
     """
 
     instantaneous: float = 0.25
@@ -73,28 +79,33 @@ class MeanFlow(FlowMapMethod):
     central: float | None = None
     pool: bool = True
     time_distribution: TimeDistribution | None = None
+    guidance: float = 1.0
+    summed: bool = False
 
     @staticmethod
     def paper() -> "MeanFlow":
-        """The published objective, with uniform times."""
+        """The published objective, with the settings of its ImageNet runs."""
         return MeanFlow(
             instantaneous=0.75,
             power=1.0,
             parameterization=EulerParameterization(),
-            central=0.0,
+            time_distribution=LogitNormalTimes(0.4, 1.0),
+            summed=True,
             pool=False,
         )
 
     def __call__(self, model: FlowMap, batch: Batch, key: PRNGKeyArray) -> Loss:
         self.check(model)
         ends_key, time_key, instant_key = jax.random.split(key, 3)
-        ends = whitened(model, draw_ends(model, batch, ends_key))[0]
+        ends, codes = whitened(model, draw_ends(model, batch, ends_key))
         path = on_manifold(model.path, model.manifold)
         t, t_to = self.jumps(time_key, len(ends.x1), model)
         t_to = with_instants(instant_key, t, t_to, self.instantaneous)
         xt = path.sample(t, ends.x0, ends.x1)
         if self.pool and has_independent_noise(model, batch):
             ends = pooled_ends(path, model.manifold, t, ends)
-        errors = mean_flow_errors(model, t, xt, ends.cond, t_to, path.velocity(t, ends.x0, ends.x1))
+        ends = guided_ends(model, self.guidance, t, xt, ends)
+        errors = mean_flow_errors(model, t, xt, codes, t_to, path.velocity(t, ends.x0, ends.x1))
+        errors = errors * math.prod(model.shape) if self.summed else errors
         power = float(isinstance(model.space, Image)) if self.power is None else self.power
         return adaptive_loss(errors, power)

@@ -151,6 +151,7 @@ class FlowMapMethod(Method):
     time_distribution: eqx.AbstractVar[TimeDistribution | None]
     times = 2
     start = 0.0
+    end = 1.0
 
     def build(self, parts: Parts) -> FlowMap:
         return parts.flow_map(self.path, self.parameterization, self.start)
@@ -170,7 +171,8 @@ class FlowMapMethod(Method):
             MixedTimes(UniformTimes(), LogitNormalTimes(), central) if central else UniformTimes()
         )
         t, t_to = (self.time_distribution or default).sample_jumps(key, n)
-        return model.start + (1 - model.start) * t, model.start + (1 - model.start) * t_to
+        span = self.end - model.start
+        return model.start + span * t, model.start + span * t_to
 
     def check(self, model: Any) -> None:
         name = type(self).__name__

@@ -59,7 +59,7 @@ def pooled_ends(path: Path, manifold: Manifold, t: Float[Array, " n"], ends: End
 
     ratio = path.alpha(t) / jnp.maximum(path.sigma(t), 1e-9)
     shift = _in_pools(pool, _POOL_ROWS, ends.cond, ratio, ends.x0, ends.x1)
-    return Ends(ends.x0 - jax.vmap(jnp.multiply)(ratio, shift), ends.x1 + shift, ends.cond)
+    return ends._replace(x0=ends.x0 - jax.vmap(jnp.multiply)(ratio, shift), x1=ends.x1 + shift)
 
 
 def _pooled_on_torus(path: Path, t: Array, xt: Array, ends: Ends) -> Array:

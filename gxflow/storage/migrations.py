@@ -50,7 +50,7 @@ def _from_version_1(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
     identity["model"]["fields"].pop("divergence", None)  # its default has changed for images
     # The run is one of `train`'s, and must go on with the choices that it began with.
     identity["settings"]["plan"] |= {"version": 1, "steps": identity["settings"].pop("steps")}
-    identity["settings"]["plan"] |= {"weight_decay": 0.0, "expansion": 2}
+    identity["settings"]["plan"] |= {"weight_decay": 0.0, "expansion": 2, "image_net": "mixer"}
     state = [name for name in arrays if name.startswith("optimizer/")]
     if any(name.endswith("['muon'].inner_state[0].ns_coeffs") for name in state):
         del identity["optimiser state"]

@@ -1,0 +1,108 @@
+"""Where each step's batch comes from: the rows themselves, a simulator, or a stream."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from .._core.checks import is_frame
+from ..objectives.method import Batch
+from ..training.batches import Batches
+from ..training.learner import Objective
+from . import simulations
+from .dataset import Dataset
+
+_OPENING_BYTES, _OPENING_ROWS, _ENDLESS_ROWS = 2**27, 20_000, 10**6
+
+
+@dataclasses.dataclass(frozen=True)
+class Draws:
+    """Random batches of the rows `x` and `cond`. Subclasses hold only enough rows to fit scales to.
+
+    Attributes:
+        batch_size: That of the batches, if they come in a size of their own.
+        rows: How many distinct rows the batches hold in all, if `x` has only some.
+    """
+
+    x: Any
+    cond: Any
+    batch_size: int | None = None
+    rows: int | None = None
+
+    def feed(self, objective: Objective, kept: Dataset, batch_size: int) -> tuple[Objective, Any]:
+        """The objective and the data for a `Trainer`."""
+        return objective, Batches(kept.arrays, batch_size, weights=kept.weights)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Simulated(Draws):
+    simulate: simulations.Simulator
+
+    def feed(self, objective: Objective, kept: Dataset, batch_size: int) -> tuple[Objective, Any]:
+        return simulations.OnFreshDraws(objective, self.simulate), [np.arange(batch_size)]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Streamed(Draws):
+    """It has no validation, as every row is trained on."""
+
+    batches: Iterator[Batch]
+
+    def feed(self, objective: Objective, kept: Dataset, batch_size: int) -> tuple[Objective, Any]:
+        return objective, self.batches
+
+
+def draws_of(x: Any, cond: Any, key: PRNGKeyArray) -> Draws:
+    is_stream = isinstance(x, Iterable) and not (
+        isinstance(x, Sequence | Mapping) or hasattr(x, "__array__") or is_frame(x)
+    )
+    if not (callable(x) or is_stream):
+        return Draws(x, cond)
+    if cond is not None:
+        raise ValueError("A simulator or a stream gives the conditions too, so leave out `cond`.")
+    return _streamed(x) if is_stream else Simulated(*simulations.pilot(x, key), simulate=x)
+
+
+def _streamed(stream: Iterable) -> Streamed:
+    batches, opening, size = _checked(stream), [], 0
+    for batch in batches:
+        opening.append(batch)
+        size = len(jax.tree.leaves(batch)[0])
+        held = len(opening) * sum(leaf.nbytes for leaf in jax.tree.leaves(batch))
+        is_epoch = isinstance(stream, Sized) and len(opening) >= len(stream)
+        if held >= _OPENING_BYTES or len(opening) * size >= _OPENING_ROWS or is_epoch:
+            break
+    if not opening:
+        raise ValueError("The stream is empty or used up. Pass a fresh one.")
+    rows = jax.tree.map(lambda *parts: np.concatenate(parts), *opening)
+    total = size * len(stream) if isinstance(stream, Sized) else _ENDLESS_ROWS
+    return Streamed(
+        rows["x"], rows.get("cond"), size, total, batches=itertools.chain(opening, batches)
+    )
+
+
+def _checked(stream: Iterable) -> Iterator[Batch]:
+    """Its batches as dicts, epoch after epoch, less any that are short."""
+    first = None
+    while True:
+        for index, batch in enumerate(stream):
+            if not (isinstance(batch, Mapping) and set(batch) in ({"x"}, {"x", "cond"})):
+                parts = batch if isinstance(batch, tuple | list) else [batch]
+                batch = dict(zip(("x", "cond")[: len(parts)], parts, strict=True))
+            batch = jax.tree.map(np.array, dict(batch))  # a loader may reuse its buffers
+            shapes = jax.tree.map(lambda a: f"{a.dtype}{list(a.shape[1:])}", batch)
+            size = len(jax.tree.leaves(batch)[0])
+            first = first or (shapes, size)
+            if shapes != first[0] or size > first[1]:
+                raise ValueError(
+                    f"Batch {index} of the stream has {size} rows of {shapes}, but the first had "
+                    f"{first[1]} of {first[0]}. Resize or pad them to one shape and type."
+                )
+            if size == first[1]:
+                yield batch
+        if first is None or isinstance(stream, Iterator):
+            return
