@@ -56,17 +56,17 @@ def export_log_prob(
 
     It takes `cond` only if the flow is conditional, and one raw `key` only if it needs one.
     """
-    flow = _exportable(getattr(flow, "flow_map", flow))
+    model = _exportable(getattr(flow, "flow_map", flow))
     needs_key = (
-        flow.transform.dequantizes or getattr(flow, "divergence", ExactDivergence()).estimates
+        model.transform.dequantizes or getattr(model, "divergence", ExactDivergence()).estimates
     )
 
     def log_prob(x: jax.Array, *rest: jax.Array) -> jax.Array:
         cond = rest[0] if len(rest) > needs_key else None
-        return flow.log_prob(x, cond=cond, key=_from_raw(rest[-1]) if needs_key else None)
+        return model.log_prob(x, cond=cond, key=_from_raw(rest[-1]) if needs_key else None)
 
     keys = [_RAW_KEY] * needs_key
-    return _export(log_prob, flow, [_described(flow.space, flow.shape)], keys, platforms)
+    return _export(log_prob, model, [_described(model.space, model.shape)], keys, platforms)
 
 
 def _exportable(model: Any) -> Any:

@@ -90,11 +90,11 @@ def move(
 def _move(
     ends: Ends,
     manifold: Manifold,
-    root: Array,
-    is_curved: Array,
+    root: Array | np.ndarray,
+    is_curved: Array | np.ndarray,
     particles: Particles,
     beta: Array,
-    moves: Array,
+    moves: Array | np.int32,
     key: PRNGKeyArray,
 ) -> Particles:
     shape = particles.z.shape[1:]

@@ -83,8 +83,9 @@ def array_problem(
         is_guided = classes or (cond is not None and isinstance(space, Image) and summarises)
         label_dropout = method.label_dropout if is_guided else 0.0
     parts = parts._replace(classes=classes, label_dropout=label_dropout)
-    if teacher is not None and (net := getattr(teacher.field, "density_net", None)) is not None:
-        parts = parts._replace(encoder=teacher.field.encoder, density_net=net)  # pyright: ignore[reportAttributeAccessIssue]
+    field: Any = teacher and teacher.field
+    if getattr(field, "density_net", None) is not None:
+        parts = parts._replace(encoder=field.encoder, density_net=field.density_net)
     elif isinstance(cond_space, Space) and not has_labels:
         encoder = _encoder(data, space, cond_space, embedding, key if summarises else None)
         encoder = _with_null(encoder, arrays["cond"]) if label_dropout else encoder

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -57,14 +57,20 @@ class Streamed(Draws):
 
 
 def draws_of(x: Any, cond: Any, key: PRNGKeyArray) -> Draws:
-    is_stream = isinstance(x, Iterable) and not (
-        isinstance(x, Sequence | Mapping) or hasattr(x, "__array__") or is_frame(x)
-    )
-    if not (callable(x) or is_stream):
+    is_stream = _is_stream(x)
+    if not (is_stream or callable(x)):
         return Draws(x, cond)
     if cond is not None:
         raise ValueError("A simulator or a stream gives the conditions too, so leave out `cond`.")
-    return _streamed(x) if is_stream else Simulated(*simulations.pilot(x, key), simulate=x)
+    source = cast(Any, x)
+    if is_stream:
+        return _streamed(source)
+    return Simulated(*simulations.pilot(source, key), simulate=source)
+
+
+def _is_stream(x: Any) -> bool:
+    is_data = isinstance(x, Sequence | Mapping) or hasattr(x, "__array__") or is_frame(x)
+    return isinstance(x, Iterable) and not is_data
 
 
 def _streamed(stream: Iterable) -> Streamed:

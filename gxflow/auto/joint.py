@@ -34,7 +34,15 @@ def plan_for(problem: Problem, method: Joint) -> Plan:
             else min(80 * math.sqrt(rows), 2500)
         )
         batch_size = int(np.clip(2 ** round(math.log2(3328 / len(variables))), 16, 256))
-        return Plan(rounded(steps), scale**2 * batch_size, scale * 32, 4, 0.01, 0.01)
+        return Plan(
+            rounded(steps),
+            scale**2 * batch_size,
+            scale * 32,
+            4,
+            0.01,
+            0.01,
+            weight_decay=2e-4 * bool(len(variables.continuous)),
+        )
     width = 64 if len(variables) <= 8 or rows <= SMALL else 128 if len(variables) <= 256 else 256
     steps = (
         min(max(30 * math.sqrt(rows), min(60 * math.sqrt(rows), 3000)), 10_000)
@@ -131,10 +139,14 @@ def _fit_numbers(
         np.vstack([np.zeros((0, size)), *effects]),
         np.reshape(roots, (-1, size, size)),
         slopes,
-        [
-            _sharpness(rows._replace(z=residuals), covariances[0], *variable)
-            for variable in zip(values[:, variables.discrete].T, effects, frequencies, strict=True)
-        ],
+        np.array(
+            [
+                _sharpness(rows._replace(z=residuals), covariances[0], *variable)
+                for variable in zip(
+                    values[:, variables.discrete].T, effects, frequencies, strict=True
+                )
+            ]
+        ),
     )
 
 

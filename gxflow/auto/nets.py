@@ -27,10 +27,8 @@ def default_net(space: Space, plan: Plan, told: Space | None, **shapes: Any) -> 
 
 @default_net.register
 def _(space: Image, plan: Plan, told: Space | None, *, shape: Shape, **shapes: Any) -> Callable:
-    sizes, options = (
-        (shape, plan.width, plan.blocks),
-        shapes | {"compute_dtype": plan.compute_dtype},
-    )
+    sizes = shape, plan.width, plan.blocks
+    options: dict = shapes | {"compute_dtype": plan.compute_dtype}
     if plan.image_net == "mixer":
         return PatchMixer(*sizes, **options)
     side, is_large = max(shape[:2]), plan.compute_dtype is not None

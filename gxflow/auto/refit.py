@@ -123,8 +123,9 @@ def _secants(flow: ContinuousNormalizingFlow, x0: Array, cond: Any, key: PRNGKey
         ends = flow.solve(z, 0.0, t_to, cond=own).x
         ends = _nearby_pairs(flow, ends, own, t_to, jax.random.fold_in(key, index))
         starts = flow.solve(ends, t_to, t, cond=own).x
-        pairs = (_whitened(flow, a, own, s) for a, s in ((starts, t), (ends, t_to)))
-        parts.append(Secants(np.full(len(z), t), np.full(len(z), t_to), *pairs, own))  # pyright: ignore[reportArgumentType]
+        pairs = _whitened(flow, starts, own, t), _whitened(flow, ends, own, t_to)
+        spans: Any = np.full(len(z), t), np.full(len(z), t_to)
+        parts.append(Secants(spans[0], spans[1], *pairs, own))
     secants = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
     is_solved = np.isfinite(secants.before).reshape(len(secants.t), -1).all(1)
     return jax.tree.map(lambda a: jax.device_put(a[is_solved]), secants)
@@ -145,7 +146,7 @@ def _nearby_pairs(
         return jnp.stack([code.colour(t, point)[0] for point in (z, other)])
 
     noise = jax.random.normal(key, (len(x), 2, *flow.shape))
-    return jax.vmap(pair, out_axes=1)(x, cond, jnp.resize(jnp.array(_BLURS), len(x)), noise)
+    return jax.vmap(pair, out_axes=1)(x, cond, jnp.resize(jnp.array(_BLURS), (len(x),)), noise)
 
 
 @eqx.filter_jit

@@ -97,11 +97,11 @@ def _failures(value: Any, space: Any, name: str) -> tuple[Any, list[np.ndarray]]
         )
         found = {k: _failures(entry, spaces.get(k), f"{name}[{k!r}]") for k, entry in value.items()}
         return {k: entry for k, (entry, _) in found.items()}, [m for _, (m,) in found.values()]
-    rows = as_rows(value, name, space if isinstance(space, Sequential) else None)
+    rows: Any = as_rows(value, name, space if isinstance(space, Sequential) else None)
     if not isinstance(space, Sequential) or rows.ndim < 2:
-        return rows, [~np.isfinite(rows).reshape(len(rows), -1).all(1)]
-    points = rows.reshape(*rows.shape[:2], -1)
-    is_padding = np.isnan(points).all(2)
+        return rows, [~np.all(np.isfinite(rows).reshape(len(rows), -1), axis=1)]
+    points: Any = rows.reshape(*rows.shape[:2], -1)
+    is_padding: Any = np.isnan(points).all(2)
     return rows, [is_padding.all(1) | ~(np.isfinite(points).all(2) | is_padding).all(1)]
 
 

@@ -74,7 +74,7 @@ def principal_components(rows: Examples) -> Projection:
     scale = np.maximum(scale, np.sqrt(np.mean(scale**2)) / 4 or 1)
     z = ((cond - mean) / scale).filled(0)
     most = min(size, count, _MOST_COMPONENTS)
-    scores, singular, axes = randomized_svd(z, most, n_iter=2, random_state=0)
+    scores, singular, axes = randomized_svd(z, most, n_iter=2, random_state=0)  # pyright: ignore[reportArgumentType]
     variances, others = singular**2 / count, min(size, count) - most
     rest = (np.sum(z**2) / count - variances.sum()) / max(others, 1)
     noise = max(float(np.median(np.r_[variances, [rest] * others])), 1e-6 * variances[0], 1e-12)

@@ -6,6 +6,7 @@ and a mixture in those coordinates. The field is the mixture's own, plus a net's
 """
 
 import math
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -168,7 +169,7 @@ class DensityNet(eqx.Module):
             h *= jax.lax.rsqrt(1 + jnp.mean(h**2) / 4)  # bounded, so an outlier gets no wild scale
             return self._affine(self.last(h), linear), self._mixture(self.outputs(h))
 
-    def loss(self, affines: Affine, mixtures: Mixture, x: Array) -> Float[Array, ""]:
+    def loss(self, affines: Any, mixtures: Any, x: Array) -> Float[Array, ""]:
         """The mean NLL of a batch, less a constant, plus the lasso."""
 
         def nll(affine: Affine, mixture: Mixture, x: Array) -> Array:
@@ -193,7 +194,7 @@ class DensityNet(eqx.Module):
         # An angle leans on every flat number, and a flat number on those before it.
         leans = (np.tri(size, k=-1, dtype=bool) & is_flat[:, None] | is_angle[:, None]) & is_flat
         shear = leans * spread[:, None] * (start.root + shear.reshape(size, size) / spread)
-        return Affine(shift, is_flat * (_limited(log_scale) + jnp.log(spread)), shear)
+        return Affine(shift, (_limited(log_scale) + jnp.log(spread)) * is_flat, shear)
 
     def _mixture(self, outputs: Array) -> Mixture:
         flat, size = len(self.flat), len(self.flat + self.angles)

@@ -98,7 +98,7 @@ class NetField(AbstractField):
         active = None if self.active is None else self.active(cond)
         if self.density_net is None:
             return Code(value, active)
-        features = self.density_net.condense(value)
+        features = self.density_net.condense(jnp.asarray(value))
         affine, mixture = self.density_net(features)
         return Code(features, active, affine, mixture if self.times == 1 else None)
 

@@ -20,8 +20,8 @@ class Affine(eqx.Module):
     def whiten(self, t: ArrayLike, x: Array) -> tuple[Array, Float[Array, ""]]:
         is_finite = jnp.isfinite(x)
         offset = jnp.where(is_finite, x, 0).ravel() - t * self.shift
-        z = (offset + self._sheared(t, offset)) * jnp.exp(-t * self.log_scale)
-        return jnp.where(is_finite, z.reshape(x.shape), x), t * self.log_scale.sum()
+        z = (offset + self._sheared(t, offset)) * jnp.exp(-self.log_scale * t)
+        return jnp.where(is_finite, z.reshape(x.shape), x), self.log_scale.sum() * t
 
     def colour(self, t: ArrayLike, z: Array) -> tuple[Array, Float[Array, ""]]:
         is_finite = jnp.isfinite(z)
@@ -29,7 +29,7 @@ class Affine(eqx.Module):
         # The shear is nilpotent, so this iteration ends on the exact solution.
         offset = jax.lax.fori_loop(1, z.size, lambda _, x: scaled - self._sheared(t, x), scaled)
         x = (offset + t * self.shift).reshape(z.shape)
-        return jnp.where(is_finite, x, z), t * self.log_scale.sum()
+        return jnp.where(is_finite, x, z), self.log_scale.sum() * t
 
     def _sheared(self, t: ArrayLike, offset: Array) -> Array:
-        return t * jnp.sum(self.shear * offset, 1)
+        return jnp.sum(self.shear * offset, 1) * t

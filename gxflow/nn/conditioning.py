@@ -22,7 +22,7 @@ _FASTEST, _PLACE_FEATURES = 30.0, 16  # radians in a unit of time
 def _sinusoids(x: ArrayLike, count: int, fastest: float, slowest: float) -> Array:
     rates = np.geomspace(fastest, slowest, count // 2, dtype=np.float32)
     angles = jnp.asarray(x)[..., None] * np.tile(rates, 2)
-    return jnp.sin(angles + np.repeat(np.float32([0, np.pi / 2]), count // 2))
+    return jnp.sin(angles + np.repeat(np.array([0, np.pi / 2], np.float32), count // 2))
 
 
 @register
@@ -108,8 +108,8 @@ class Conditioning(eqx.Module):
     def __call__(
         self, t: ArrayLike, cond: Array | None, t_to: ArrayLike | None, sides: Shape
     ) -> Told:
-        if self.shape is not None and jnp.shape(cond if cond is not None else ()) != self.shape:
-            given = None if cond is None else jnp.shape(cond)
+        given = None if cond is None else jnp.shape(cond)
+        if self.shape is not None and given != self.shape:
             raise ValueError(f"This net takes a condition of shape {self.shape}, not {given}.")
         if cond is None or self.kind == "vector":
             return Told(self.context(t, cond, t_to), None, None)

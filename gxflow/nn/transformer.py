@@ -174,7 +174,7 @@ class Transformer(eqx.Module):
         width: The size of each token.
         blocks: The number of blocks.
         patch: The side of a patch.
-        heads: The number of attention heads, which must divide `width`. By default, one for each 64.
+        heads: The number of attention heads, which must divide `width`. By default, width / 64.
         positions: Whether order matters, as in a series. Without, the net suits a set.
         cond_shape: The shape of a real condition.
         cond_space: `Series()` or `Set()` to attend to the condition's tokens, or `Image()` to

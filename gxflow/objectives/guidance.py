@@ -1,5 +1,7 @@
 """Training classifier-free guidance into a flow map (Geng et al. 2025)."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -23,7 +25,7 @@ def guided_ends(model: FlowMap, scale: float, t: Array, xt: Array, ends: Ends) -
         )
 
     def shifted(
-        t: Array, xt: Array, x0: Array, x1: Array, cond: Array, code: Code
+        t: Array, xt: Array, x0: Array, x1: Array, cond: Any, code: Code
     ) -> tuple[Array, Array]:
         at, plain = model.path.coefficients(t), model.field.velocity(t, xt, model.dropped(code))
         is_dropped = jnp.isnan(cond).all() if model.classes is None else cond == model.classes

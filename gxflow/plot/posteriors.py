@@ -117,7 +117,9 @@ def _resampled(cloud: _Cloud) -> np.ndarray:
 def _draw_pair(ax: Axes, cloud: _Cloud, ranges: list[tuple[float, float]]) -> None:
     points = np.unique(_resampled(cloud), axis=0)
     ax.scatter(*points.T, s=3, color=cloud.color, alpha=0.25, linewidths=0, rasterized=True)
-    counts, *edges = np.histogram2d(*cloud.x.T, _BINS, ranges, weights=cloud.weights)
+    counts, *edges = np.histogram2d(
+        cloud.x[:, 0], cloud.x[:, 1], _BINS, ranges, weights=cloud.weights
+    )
     density = gaussian_filter(counts, 1.2)
     ordered = np.sort(density, None)[::-1]
     levels = np.unique(

@@ -132,7 +132,11 @@ def _fit_wild_tails(column: np.ndarray) -> tuple[float, float]:
     """Pooling sets of many spreads gives heavy tails too, but bending them would spoil moments."""
     spread, typical = np.nanstd(column), np.ptp(np.nanquantile(column, [0.1, 0.9])) / 2.56
     is_tame = 0 < spread <= 3 * typical
-    return (np.nanmean(column), _NEARLY_LINEAR * spread) if is_tame else _fit_asinh(column)
+    return (
+        (float(np.nanmean(column)), float(_NEARLY_LINEAR * spread))
+        if is_tame
+        else _fit_asinh(column)
+    )
 
 
 def _check_resolution(

@@ -1,16 +1,19 @@
 """A model of a frame's columns given a separate condition, such as a posterior."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..models.base import GenerativeModel
+from ..models.cnf import ContinuousNormalizingFlow
+from ..models.flow_map import FlowMap
+from ..models.joint import JointFlow
 from ..spaces.base import SamplesLike, Space
 from ..spaces.categorical import Categorical
+from ..spaces.product import Product
 from ..storage import register
 from .cells import as_frame, check_names, to_polars
 
@@ -29,7 +32,7 @@ class FrameModel(eqx.Module):
         choices: For each column of text, truth values or a few whole numbers, what its codes mean.
     """
 
-    model: GenerativeModel
+    model: ContinuousNormalizingFlow | FlowMap | JointFlow
     choices: Choices = eqx.field(static=True)
     samples_polars: bool = eqx.field(static=True)
 
@@ -52,12 +55,16 @@ class FrameModel(eqx.Module):
 
     def encode(self, frame: Any) -> dict[str, np.ndarray]:
         """The frame as `model` takes it."""
-        frame, names = as_frame(frame, "x"), self.model.space.names  # pyright: ignore[reportAttributeAccessIssue]
+        frame, names = as_frame(frame, "x"), self._names
         check_names(frame.rename(columns=str), names)
         return encode(frame.rename(columns=str).loc[:, list(names)], self.choices)
 
+    @property
+    def _names(self) -> tuple[str, ...]:
+        return cast(Product, self.model.space).names
+
     def _as_frame(self, x: Any) -> Any:
-        columns = {name: np.atleast_1d(x[name]) for name in self.model.space.names}  # pyright: ignore[reportAttributeAccessIssue]
+        columns = {name: np.atleast_1d(x[name]) for name in self._names}
         if any(column.ndim > 1 for column in columns.values()):
             raise ValueError("A frame has one axis of rows. For more, use this one's `model`.")
         for name, values in self.choices:

@@ -22,7 +22,16 @@ def test_a_stream_of_flipped_images_is_super_resolved_and_guided():
 
     spaces = {"space": gx.Image(), "cond_space": gx.Image()}
     net = gx.Transformer((4, 4), 16, 1, patch=2, cond_shape=(2, 2), cond_space=gx.Image(), key=KEY)
-    flow = gx.train(batches(), key=KEY, net=net, flip=True, steps=400, progress=False, **spaces)
+    flow = gx.train(
+        batches(),
+        key=KEY,
+        net=net,
+        flip=True,
+        label_dropout=0.4,
+        steps=400,
+        progress=False,
+        **spaces,
+    )
     flow, small = flow.with_solver(steps=6), np.array([[0.0, 2], [-1, 1]])
     told, untold = (flow.sample(KEY, 500, cond=small, guidance=w).mean(0) for w in (1, 0))
     np.testing.assert_allclose(told[::2, ::2], small, atol=0.25)
@@ -38,7 +47,9 @@ def test_a_stream_whose_shapes_change_is_named():
 def test_guidance_is_trained_in(method):
     labels = np.arange(8000) % 2
     x = RNG.normal(labels - 0.5)[:, None]
-    model = gx.train(x, labels, key=KEY, method=method, steps=500, progress=False)
+    model = gx.train(
+        x, labels, key=KEY, method=method, label_dropout=0.4, steps=1000, progress=False
+    )
     # Twice the conditional field less the nearly normal unconditional one, by quadrature.
     mean, t = 0.0, np.arange(0.0005, 1, 0.001)
     for own, shared, s in zip(
