@@ -21,7 +21,7 @@ QUICK = [
     "samplers",
 ]
 NEED_DATA = ["tables", "inference", "spaces", "joint"]
-BY_NAME = ["mnist", "two_digits", "image_step"]
+BY_NAME = ["mnist", "two_digits", "image_step", "image_nets"]
 MARK = "ROW "
 
 

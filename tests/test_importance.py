@@ -1,8 +1,6 @@
-import blackjax
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 import pytest
 from scipy import stats
 
@@ -85,6 +83,8 @@ def log_normal():
 
 
 def test_a_model_is_a_prior_in_numpyro():
+    numpyro = pytest.importorskip("numpyro")
+
     def model():
         rate = numpyro.sample("rate", gx.NumPyroDistribution(log_normal()))
         numpyro.sample("seen", numpyro.distributions.Normal(jnp.log(rate[0])), obs=2.5)
@@ -97,7 +97,7 @@ def test_a_model_is_a_prior_in_numpyro():
 
 
 def test_a_model_reparameterises_a_target_for_blackjax():
-    model = log_normal()
+    blackjax, model = pytest.importorskip("blackjax"), log_normal()
     mala = blackjax.mala(gx.reparameterize(model, lambda x: jnp.sum(2 * jnp.log(x) - x)), 0.3)
 
     def step(state, key):

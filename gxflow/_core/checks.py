@@ -141,3 +141,9 @@ def as_weights(weights: Any, rows: int) -> np.ndarray:
     if not weights.any():
         raise ValueError("`weights` are all zero. Give some rows a positive weight.")
     return weights / weights.max()
+
+
+def refuse(context: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"`{name}` does not apply to {context}, so leave it out.")

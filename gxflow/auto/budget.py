@@ -1,5 +1,6 @@
 """Turning a time budget into a number of steps."""
 
+import contextlib
 import time
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import optax
 from jaxtyping import PyTree
 
+from .._core.hardware import is_accelerated
 from ..training.callbacks import Callback
 from ..training.learner import Objective
 from ..training.trainer import Trainer
@@ -36,12 +38,11 @@ def affordable_steps(
         if len(times) >= 3 and times[-1] - times[0] >= _PROBE_SHARE * (deadline - started):
             raise _Timed
 
-    every = _PROBE_STEPS * (1 if jax.default_backend() == "cpu" else 8)
+    every = _PROBE_STEPS * (8 if is_accelerated() else 1)
     probe = Trainer(devices=trainer.devices, mesh=trainer.mesh, progress=False)
-    try:
+    options |= {"average": 0.9}
+    with contextlib.suppress(_Timed):
         options |= {"steps": 10**6, "key": jax.random.key(0), "callbacks": [Callback(note, every)]}
         probe.train(model, objective, data, optimizer, **options)
-    except _Timed:
-        pass
     compiling, each = times[0] - started, np.median(np.diff(times)) / every
     return max(int(_MARGIN * (deadline - time.monotonic() - 2 * compiling) / each), 1)

@@ -3,20 +3,22 @@
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from .._core.checks import is_frame
+from .._core.checks import is_frame, refuse
 from ..objectives.method import Batch
 from ..training.batches import Batches
 from ..training.learner import Objective
 from . import simulations
 from .dataset import Dataset
 
-_OPENING_BYTES, _OPENING_ROWS, _ENDLESS_ROWS = 2**27, 20_000, 10**6
+_OPENING_BYTES, _OPENING_ROWS = 2**27, 20_000
+#: The rows that a run is sized for, where they have no end.
+_ENDLESS_ROWS, _SIMULATED_ROWS = 10**6, 50_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +34,16 @@ class Draws:
     cond: Any
     batch_size: int | None = None
     rows: int | None = None
+    validates: ClassVar[bool] = True
+
+    def check(self, **arguments: Any) -> None:
+        """Refuse those of `train`'s arguments that do not apply."""
+
+    def trial_feed(
+        self, objective: Objective, kept: Dataset, batch_size: int
+    ) -> tuple[Objective, Any]:
+        """A feed that takes as long as `feed`, and uses nothing up."""
+        return self.feed(objective, kept, batch_size)
 
     def feed(self, objective: Objective, kept: Dataset, batch_size: int) -> tuple[Objective, Any]:
         """The objective and the data for a `Trainer`."""
@@ -41,6 +53,10 @@ class Draws:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Simulated(Draws):
     simulate: simulations.Simulator
+    rows: int | None = _SIMULATED_ROWS
+
+    def check(self, *, weights: Any, source: Any, **others: Any) -> None:
+        refuse("a simulator", weights=weights, source=source)
 
     def feed(self, objective: Objective, kept: Dataset, batch_size: int) -> tuple[Objective, Any]:
         return simulations.OnFreshDraws(objective, self.simulate), [np.arange(batch_size)]
@@ -48,15 +64,22 @@ class Simulated(Draws):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Streamed(Draws):
-    """It has no validation, as every row is trained on."""
-
     batches: Iterator[Batch]
+    validates = False  # every row is trained on
+
+    def check(self, *, drop_failed: bool, **others: Any) -> None:
+        refuse("a stream", drop_failed=drop_failed or None, **others)
+
+    def trial_feed(
+        self, objective: Objective, kept: Dataset, batch_size: int
+    ) -> tuple[Objective, Any]:
+        return Draws.feed(self, objective, kept, batch_size)
 
     def feed(self, objective: Objective, kept: Dataset, batch_size: int) -> tuple[Objective, Any]:
         return objective, self.batches
 
 
-def draws_of(x: Any, cond: Any, key: PRNGKeyArray) -> Draws:
+def draws_of(x: Any, cond: Any, space: Any, key: PRNGKeyArray) -> Draws:
     is_stream = _is_stream(x)
     if not (is_stream or callable(x)):
         return Draws(x, cond)
@@ -65,7 +88,9 @@ def draws_of(x: Any, cond: Any, key: PRNGKeyArray) -> Draws:
     source = cast(Any, x)
     if is_stream:
         return _streamed(source)
-    return Simulated(*simulations.pilot(source, key), simulate=source)
+    return Simulated(
+        *simulations.pilot(source, key, is_declared=space is not None), simulate=source
+    )
 
 
 def _is_stream(x: Any) -> bool:

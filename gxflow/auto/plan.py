@@ -11,6 +11,7 @@ from ..objectives.method import Method
 from ..spaces.base import Space
 from ..spaces.structured import Image, Set
 from ..storage.migrations import FORMAT_VERSION
+from .muon import Muon
 from .problem import Problem
 
 _SMALL_IMAGES = 5e7  # numbers in all, as in MNIST
@@ -31,6 +32,16 @@ class Plan:
     expansion: int = 2  # of a block's hidden layer over the width
     image_net: str = "mixer"
     version: int = FORMAT_VERSION  # of the file format, when the run began
+
+    def with_sizes(self, steps: int | None, width: int | None = None) -> "Plan":
+        return dataclasses.replace(
+            self, steps=int(steps or self.steps), width=int(width or self.width)
+        )
+
+    def optimizer(self, steps: int, rate: float) -> Muon:
+        """With its rates scaled by `rate`."""
+        rates = rate * self.muon_rate, rate * self.adam_rate
+        return Muon(*rates, steps, self.version == 1, rate * self.weight_decay)
 
 
 def choose_plan(problem: Problem, method: Method) -> Plan:

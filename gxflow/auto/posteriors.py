@@ -85,7 +85,7 @@ def with_density_net(problem: Problem, plan: Plan, key: PRNGKeyArray) -> Problem
         width=plan.width,
         components=int(np.clip(48 // size, 4, 16)),
         categories=sum(problem.variables.sizes),
-        sparsity=_SPARSITY * math.log(cond.shape[1]) / math.sqrt(problem.data.ess),
+        sparsity=_SPARSITY * math.log(cond.shape[1]) / math.sqrt(problem.rows),
         key=key,
     )
     return dataclasses.replace(problem, parts=parts._replace(density_net=net))

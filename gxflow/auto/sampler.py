@@ -124,7 +124,7 @@ def _drawn(start: Start, key: PRNGKeyArray, count: int) -> Any:
         raise TypeError(
             f"`start` must be a distribution, such as gx.Gaussian(2, scale=10), not {start!r}."
         )
-    return start.sample(key, count)
+    return start.sample_and_log_prob(key, count)[0]
 
 
 def _is_finite(z: Array) -> np.ndarray:

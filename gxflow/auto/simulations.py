@@ -23,7 +23,7 @@ Simulator = Callable[[PRNGKeyArray], tuple[Any, Any]]
 _PILOT_ROWS, _PILOT_NUMBERS = 20_000, 2**24
 
 
-def pilot(simulate: Simulator, key: PRNGKeyArray) -> tuple[Any, Any]:
+def pilot(simulate: Simulator, key: PRNGKeyArray, *, is_declared: bool) -> tuple[Any, Any]:
     """The draws to fit scales to and to validate on."""
     one = jax.eval_shape(simulate, key)
     if not isinstance(one, tuple) or len(one) != 2 or not all(map(_is_value, one)):
@@ -36,22 +36,18 @@ def pilot(simulate: Simulator, key: PRNGKeyArray) -> tuple[Any, Any]:
     x, cond = jax.device_get(
         jax.jit(lambda keys: jax.lax.map(simulate, keys, batch_size=500))(keys)
     )
-    if len(sides := {leaf.shape[:1] for leaf in jax.tree.leaves(one)}) == 1 and sides != {()}:
-        _refuse_a_batch(jax.tree.leaves(x)[0])
+    lengths = {leaf.shape[0] if leaf.ndim > 1 else 0 for leaf in jax.tree.leaves(one)}
+    if len(lengths) == 1 and min(lengths) >= 64 and not is_declared:
+        raise ValueError(
+            f"The simulator returns {jax.tree.map(np.shape, one)}, which looks like a batch. "
+            "Return one draw, and `train` will vectorise it. If this is one draw, pass `space`."
+        )
     return x, cond
 
 
 def _is_value(value: Any) -> bool:
     entries = value.values() if isinstance(value, Mapping) else [value]
     return all(isinstance(entry, jax.ShapeDtypeStruct) and entry.size for entry in entries)
-
-
-def _refuse_a_batch(x: np.ndarray) -> None:
-    if x.ndim > 2 and x.shape[1] >= 64:
-        raise ValueError(
-            f"The simulator returns parameters of shape {x.shape[1:]}, which looks like a batch. "
-            "Return one draw, and `train` will vectorise it."
-        )
 
 
 def without_failed(x: Any, cond: Any, weights: Any, cond_space: SpaceLike) -> tuple[Any, Any, Any]:

@@ -139,6 +139,10 @@ class FlowMap(GenerativeModel):
         options = _options(self, steps, guidance, sampler, grid)
         return call(_sample, self, key=key, n=n, cond=cond, **options)
 
+    def sample_one(self, key: PRNGKeyArray, cond: Array | None) -> Array:
+        """As another model's source, it must draw from the density that `log_prob` gives."""
+        return self.sample(key, cond=cond, steps=self.density_steps)
+
     def from_source(
         self,
         x0: SamplesLike,

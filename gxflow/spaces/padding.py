@@ -25,11 +25,20 @@ def stacked(items: Any, name: str) -> np.ndarray:
     return result
 
 
-def to_length(x: Any, shape: Shape, name: str) -> Any:
+def to_length(x: Any, shape: Shape, fewest: int, name: str) -> Any:
     """Items that end in this shape, from shorter ones or from ones with more padding."""
     axis = x.ndim - len(shape)
     if axis < 0 or x.shape[axis + 1 :] != shape[1:] or x.shape[axis] == shape[0]:
         return x
+    if x.shape[axis] < fewest:
+        fault = (
+            f"has {x.shape[axis]} points, fewer than any in training"
+            if x.shape[axis]
+            else "is empty"
+        )
+        raise ValueError(
+            f"`{name}` {fault}. Pass from {fewest} to {shape[0]} points, or train on fewer."
+        )
     if x.shape[axis] < shape[0]:
         widths = [(0, (shape[0] - x.shape[axis]) * (i == axis)) for i in range(x.ndim)]
         xp: Any = np if isinstance(x, np.ndarray) else jnp

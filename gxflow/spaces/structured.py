@@ -118,10 +118,12 @@ class Sequential(Structured):
         x = padding.stacked(x, name) if padding.is_ragged(x) else x
         if self.shape is None:
             return x
-        return padding.to_length(as_numbers(x, name, keep_on_device=True), self.shape, name)
+        x = as_numbers(x, name, keep_on_device=True)
+        return padding.to_length(x, self.shape, self.fewest, name)
 
     def check_points(self, x: np.ndarray, name: str) -> None:
-        if self.shape is not None and x.shape[-len(self.shape) :] == self.shape:
+        # Where training had no padding, NaN makes a failed row, as in any other space.
+        if self.shape and self.fewest < self.shape[0] and x.shape[-len(self.shape) :] == self.shape:
             self._check_padding(x.reshape(-1, *self.shape), name)
         super().check_points(x, name)
 

@@ -33,6 +33,7 @@ def test_columns_in_their_own_units_are_no_series():
 
 def test_a_point_that_is_partly_nan_is_named():
     x = RNG.normal(size=(5, 4, 2))
+    x[0, 3] = np.nan
     space = gx.Series().as_in(x)
     x[3, 1, 0] = np.nan
     with pytest.raises(ValueError, match="Point 1 in row 3 of `cond` is only partly NaN"):
