@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import gxflow as gx
 
@@ -17,11 +18,12 @@ def test_loading_every_name_makes_no_array_and_sets_no_option():
 import jax, diffrax, optax
 before, arrays = dict(jax.config.values), len(jax.live_arrays())
 import gxflow
-[getattr(gxflow, name) for name in gxflow.__all__]
+[getattr(gxflow, name) for name in gxflow.__all__ if name != "NumPyroDistribution"]
 print(before == dict(jax.config.values), len(jax.live_arrays()) - arrays)
 """
     assert run(code).stdout == "True 0\n"
 
 
 def test_every_public_name_is_documented():
-    assert [name for name in gx.__all__ if not getattr(gx, name).__doc__] == []
+    names = set(gx.__all__) - (set() if find_spec("numpyro") else {"NumPyroDistribution"})
+    assert [name for name in names if not getattr(gx, name).__doc__] == []

@@ -9,16 +9,15 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from ..spaces.base import Manifold
+from . import elimination
 from .divergence import over_tangents
 
 #: One point to another. To be differentiated in its weights, it must be a pytree.
 Jump = Callable[[Array], Array]
 
-_CLOSED_FORM = 3  # LAPACK takes matrices one at a time, which is slow for tiny ones
 _ITERATIONS, _TOLERANCE_IN_ROUNDINGS = 40, 5000
 
 
@@ -44,16 +43,15 @@ def backward(
 def _linearize(jump: Jump, manifold: Manifold, x: Array) -> _Linearized:
     end, jacobian = _with_jacobian(lambda x: jump(manifold.project(x)), x)
     if manifold.is_flat:
-        sign, log_determinant = _slogdet(jacobian)
-    else:
-        # The Jacobian loses the directions that leave the manifold, so they are carried across.
-        before, after = (
-            _with_jacobian(lambda v, at=at: v - manifold.tangent(at, v), x)[1] for at in (x, end)
-        )
-        log_determinant = _slogdet(jacobian.T @ jacobian + before)[1] / 2
-        jacobian += after @ before
-        sign = _slogdet(jacobian)[0]
-    return _Linearized(end, jacobian, jnp.where(sign > 0, log_determinant, jnp.nan))
+        return _Linearized(end, jacobian, elimination.log_determinant(jacobian))
+    # The Jacobian loses the directions that leave the manifold, so they are carried across.
+    before, after = (
+        _with_jacobian(lambda v, at=at: v - manifold.tangent(at, v), x)[1] for at in (x, end)
+    )
+    volume = elimination.log_determinant(jacobian.T @ jacobian + before) / 2
+    jacobian += after @ before
+    is_folded = jnp.isnan(elimination.log_determinant(jax.lax.stop_gradient(jacobian)))
+    return _Linearized(end, jacobian, jnp.where(is_folded, jnp.nan, volume))
 
 
 def _with_jacobian(function: Jump, x: Array) -> tuple[Array, Float[Array, "d d"]]:
@@ -63,26 +61,6 @@ def _with_jacobian(function: Jump, x: Array) -> tuple[Array, Float[Array, "d d"]
         return push(jax.nn.one_hot(index, x.size, dtype=x.dtype).reshape(x.shape)).ravel()
 
     return value, over_tangents(column, jnp.arange(x.size)).T
-
-
-def _slogdet(matrix: Array) -> tuple[Array, Array]:
-    if len(matrix) > _CLOSED_FORM:
-        return tuple(jnp.linalg.slogdet(matrix))
-    determinant = _determinant(matrix)
-    return jnp.sign(determinant), jnp.log(jnp.abs(determinant))
-
-
-def _determinant(matrix: Array) -> Array:
-    return matrix[0, 0] if len(matrix) == 1 else jnp.linalg.det(matrix)
-
-
-def _solve(matrix: Array, vector: Array) -> Array:
-    if len(matrix) > _CLOSED_FORM:
-        return jnp.linalg.solve(matrix, vector.ravel()).reshape(vector.shape)
-    swapped = (
-        jnp.where(unit, vector.reshape(-1, 1), matrix) for unit in np.eye(len(matrix), dtype=bool)
-    )
-    return jnp.stack([*map(_determinant, swapped)]).reshape(vector.shape) / _determinant(matrix)
 
 
 class _Search(NamedTuple):
@@ -105,7 +83,7 @@ def _inverted(
         x = manifold.project(manifold.exp(old.x, old.step))
         found = _linearize(jump, manifold, x)
         gap = manifold.log(found.end, y)
-        step, miss = _solve(found.jacobian, gap), jnp.sum(gap**2)
+        step, miss = elimination.solve(found.jacobian, gap), jnp.sum(gap**2)
         is_done = jnp.all(jnp.abs(step) <= tolerance * jnp.maximum(jnp.abs(x), 1))
         new = _Search(x, step, miss, found.log_determinant, is_done, old.tries + 1)
         shorter = old._replace(step=old.step / 2, tries=old.tries + 1)
@@ -131,7 +109,7 @@ def _differentiate(primals: tuple, tangents: tuple, *, manifold: Manifold) -> tu
 
     def step(inputs: tuple[Jump, Array], guess: Array) -> tuple[Array, Array]:
         jump, y = inputs
-        moved = manifold.exp(x, _solve(jacobian, manifold.log(jump(x), y)))
+        moved = manifold.exp(x, elimination.solve(jacobian, manifold.log(jump(x), y)))
         return moved, _linearize(jump, manifold, moved).log_determinant
 
     change = eqx.filter_jvp(step, primals, tangents)[1]

@@ -1,0 +1,63 @@
+"""Determinants and linear solves of one small matrix, which vectorise over rows.
+
+On a CPU, JAX's own call LAPACK. That is slow for tiny matrices, and for larger ones it waits on a
+pool of threads, which deadlocks when as many calls as there are cores run at once.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+Matrix = Float[Array, "d d"]
+
+_CLOSED_FORM = 3
+
+
+def solve(matrix: Matrix, vector: Array) -> Array:
+    """The vector may have any shape of the right size."""
+    column = vector.reshape(-1, 1)
+    if len(matrix) > _CLOSED_FORM:
+        return _eliminated(matrix, column)[0].reshape(vector.shape)
+    swapped = (jnp.where(unit, column, matrix) for unit in np.eye(len(matrix), dtype=bool))
+    return jnp.stack([*map(_determinant, swapped)]).reshape(vector.shape) / _determinant(matrix)
+
+
+@jax.custom_jvp
+def log_determinant(matrix: Matrix) -> Float[Array, ""]:
+    """NaN unless the determinant is positive."""
+    if len(matrix) > _CLOSED_FORM:
+        return _eliminated(matrix, matrix[:, :0])[1]
+    determinant = _determinant(matrix)
+    return jnp.log(jnp.where(determinant > 0, determinant, jnp.nan))
+
+
+@log_determinant.defjvp
+def _differentiate(primals: tuple[Matrix], tangents: tuple[Matrix]) -> tuple[Array, Array]:
+    (matrix,), (change,) = primals, tangents
+    inverse, value = _eliminated(matrix, jnp.eye(len(matrix), dtype=matrix.dtype))
+    return value, jnp.sum(inverse.T * change)
+
+
+def _determinant(matrix: Matrix) -> Float[Array, ""]:
+    return matrix[0, 0] if len(matrix) == 1 else jnp.linalg.det(matrix)
+
+
+def _eliminated(matrix: Matrix, right: Array) -> tuple[Array, Float[Array, ""]]:
+    """The solution and the log-determinant, by Gauss-Jordan elimination with partial pivoting."""
+    rows = np.arange(len(matrix))[:, None]
+
+    def step(sides: tuple[Array, Array], k: Array) -> tuple[tuple[Array, Array], Array]:
+        column = sides[0][:, k, None]
+        best = jnp.argmax(jnp.where(rows >= k, jnp.abs(column), -1))
+        pivot, column = column[best, 0], jnp.where(rows == best, column[k], column)
+
+        def cleared(side: Array) -> Array:
+            top, swapped = side[best] / pivot, jnp.where(rows == best, side[k], side)
+            return jnp.where(rows == k, top, swapped - column * top)
+
+        return (cleared(sides[0]), cleared(sides[1])), jnp.where(best == k, pivot, -pivot)
+
+    (_, solution), pivots = jax.lax.scan(step, (matrix, right), rows[:, 0])
+    is_positive = jnp.prod(jnp.sign(pivots)) > 0
+    return solution, jnp.where(is_positive, jnp.log(jnp.abs(pivots)).sum(), jnp.nan)
