@@ -31,7 +31,7 @@ def recipe(images, key, toy=False):
     return {
         "model": model,
         "objective": gx.Flipped(method),
-        "data": gx.Batches({"x": images}, 8 if toy else BATCH),
+        "data": gx.Batches({"x": images}, 8 if toy else BATCH, on_device=True),
         "optimizer": optax.radam(1e-4),
         "steps": 4 if toy else STEPS,
         "average": EMA,

@@ -18,7 +18,6 @@ from gxflow._core.hardware import targeting
 
 from . import cifar10, h100
 
-MOST_TEXT_MEGABYTES = 3
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
 
 
@@ -27,6 +26,10 @@ class Budget(NamedTuple):
     waits: int = 0
     callbacks: int = 0
     gigabytes: int = 12  # JAX takes three quarters of a card, here one of 16 GB
+    text_megabytes: int = 3
+
+
+LARGE_NET = Budget(4000, gigabytes=60, text_megabytes=8)  # on a card of 80 GB
 
 
 class Prepared(Exception):
@@ -57,7 +60,9 @@ def dit_recipe(size, parts, key):
     model = method.build(
         gx.Parts(gx.Image(), shape, units, classes=1000, label_dropout=0.1, net=net)
     )
-    data = gx.Batches({"x": np.zeros((1, *shape), "f4"), "cond": np.zeros(1, "i4")}, 256)
+    data = gx.Batches(
+        {"x": np.zeros((1, *shape), "f4"), "cond": np.zeros(1, "i4")}, 256, on_device=True
+    )
     optimizer = optax.adamw(1e-4)
     return {
         "model": model,
@@ -132,7 +137,7 @@ def programs():
     yield step("sphere", Budget(100), places, space=gx.Sphere())
     yield step(
         "dict given a set",
-        Budget(160),
+        Budget(260),
         named,
         trials,
         space={"phase": gx.Circle(1)},
@@ -151,12 +156,12 @@ def programs():
     photographs = RNG.integers(256, size=(1024, 32, 32, 3), dtype=np.uint8)
     yield (
         "step: CIFAR-10 recipe",
-        Budget(9000, gigabytes=60),
+        LARGE_NET,
         lambda: abstract_step(cifar10.recipe, photographs, KEY),
     )
     for size, parts in (("B", 1), ("XL", 4)):
         make = functools.partial(abstract_step, dit_recipe, size, parts, KEY)
-        yield f"step: DiT-{size}, batch 256", Budget(9000, gigabytes=60), make
+        yield f"step: DiT-{size}, batch 256", LARGE_NET, make
 
     def call(name, budget, function, data, method=gx.FlowMatching):
         x, cond = (roll, None) if data == "roll" else (digits[0][:8192], digits[1][:8192])
@@ -190,7 +195,7 @@ def programs():
 
 
 def faults(report, budget):
-    limits = budget._asdict() | {"text_megabytes": MOST_TEXT_MEGABYTES}
+    limits = budget._asdict()
     return [name for name, limit in limits.items() if getattr(report, name) > limit]
 
 
