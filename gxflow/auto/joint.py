@@ -91,7 +91,7 @@ def fit_start(problem: Problem, times: int) -> JointStart:
     is_plain = parts.space.manifold.is_flat and parts.density_net is None
     has_start = is_small and is_plain and 0 < size <= _MOST_NUMBERS_TO_START
     numbers = _fit_numbers(problem, variables, frequencies) if has_start else None
-    return JointStart(np.log(np.concatenate([[], *frequencies])), numbers, data.ess <= SMALL)
+    return JointStart(np.log(np.concatenate([[], *frequencies])), numbers, bool(data.ess <= SMALL))
 
 
 def _fit_numbers(
