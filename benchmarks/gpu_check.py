@@ -29,7 +29,7 @@ class Budget(NamedTuple):
     text_megabytes: int = 3
 
 
-LARGE_NET = Budget(4000, gigabytes=60, text_megabytes=8)  # on a card of 80 GB
+LARGE_NET = Budget(4000, gigabytes=60, text_megabytes=16)  # on a card of 80 GB
 
 
 class Prepared(Exception):
