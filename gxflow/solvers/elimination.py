@@ -58,6 +58,6 @@ def _eliminated(matrix: Matrix, right: Array) -> tuple[Array, Float[Array, ""]]:
 
         return (cleared(sides[0]), cleared(sides[1])), jnp.where(best == k, pivot, -pivot)
 
-    (_, solution), pivots = jax.lax.scan(step, (matrix, right), rows[:, 0])
+    (_, solution), pivots = jax.lax.scan(step, (matrix, right), jnp.arange(len(matrix)))
     is_positive = jnp.prod(jnp.sign(pivots)) > 0
     return solution, jnp.where(is_positive, jnp.log(jnp.abs(pivots)).sum(), jnp.nan)
