@@ -40,7 +40,12 @@ def _differentiate(primals: tuple[Matrix], tangents: tuple[Matrix]) -> tuple[Arr
 
 
 def _determinant(matrix: Matrix) -> Float[Array, ""]:
-    return matrix[0, 0] if len(matrix) == 1 else jnp.linalg.det(matrix)
+    """By cofactors. `jnp.linalg.det` pivots, and so has no derivative at a column of zeros."""
+    if len(matrix) == 1:
+        return matrix[0, 0]
+    minors = (matrix[1:, np.arange(len(matrix)) != j] for j in range(len(matrix)))
+    terms = [(-1) ** j * matrix[0, j] * _determinant(minor) for j, minor in enumerate(minors)]
+    return sum(terms[1:], terms[0])
 
 
 def _eliminated(matrix: Matrix, right: Array) -> tuple[Array, Float[Array, ""]]:

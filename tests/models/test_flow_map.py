@@ -91,7 +91,6 @@ def test_both_densities_agree_and_are_normalised(shape, space, key):
     assert abs(weights.mean() - 1) < 3 * weights.std() / np.sqrt(3000)
 
 
-@pytest.mark.xfail(jax.__version_info__ >= (0, 11), reason="it is off by up to 4% on jax 0.12.2")
 def test_the_gradient_in_the_weights_matches_differences_beside_a_bad_row(key, x64):
     weights, rest = eqx.partition(model := random_map((2,), gx.Real(), key), gx.trainable(model))
 

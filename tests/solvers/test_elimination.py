@@ -21,3 +21,10 @@ def test_solves_determinants_and_gradients_match_numpy(size, x64):
     np.testing.assert_allclose(solutions, np.einsum("nij,nj->ni", inverses, vectors))
     np.testing.assert_allclose(logs, np.where(signs > 0, expected, np.nan))
     np.testing.assert_allclose(gradients, inverses.swapaxes(1, 2))
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7])
+def test_a_solve_has_its_derivative_at_a_vector_of_zeros(size, x64):
+    matrix = np.random.default_rng(size).normal(size=(size, size))
+    jacobian = jax.jit(jax.jacfwd(elimination.solve, 1))(matrix, np.zeros(size))
+    np.testing.assert_allclose(jacobian, np.linalg.inv(matrix))
