@@ -7,8 +7,6 @@ import pytest
 os.environ["MPLBACKEND"] = "Agg"
 # The tests are mostly compilation of small programs, so quick compilation pays.
 QUICKLY = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
-if jax.__version_info__ < (0, 11):
-    QUICKLY += " --xla_cpu_use_fusion_emitters=false"
 if os.environ.get("JAX_PLATFORMS") == "cpu":
     os.environ.setdefault("XLA_FLAGS", QUICKLY)
 os.environ.setdefault("OMP_NUM_THREADS", "1")

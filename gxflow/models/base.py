@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -29,11 +29,8 @@ NOT_JOINT = (
     "Only a joint model takes `observed`. Train with method=gx.Joint(), or condition with `cond`."
 )
 
-T = TypeVar("T")
-M = TypeVar("M", bound=eqx.Module)
 
-
-def replaced(module: M, **fields: Any) -> M:
+def replaced[M: eqx.Module](module: M, **fields: Any) -> M:
     """A copy with other fields. Unlike `eqx.tree_at`, it can replace one that has no leaves."""
     result = copy.copy(module)
     for name, value in fields.items():
@@ -188,7 +185,7 @@ class GenerativeModel(ProbabilityDistribution):
         null = self.classes or self.field.encoder.null  # pyright: ignore[reportFunctionMemberAccess]
         return code._replace(value=jnp.zeros_like(code.value) + null if self.classes else null)
 
-    def guided(self, predict: Callable[[Code], T], code: Code, guidance: Array | None) -> T:
+    def guided[T](self, predict: Callable[[Code], T], code: Code, guidance: Array | None) -> T:
         """Classifier-free guidance (Ho and Salimans 2022) of any prediction."""
         if guidance is None:
             return predict(code)

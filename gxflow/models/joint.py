@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import diffrax
 import equinox as eqx
@@ -27,8 +27,6 @@ from .cnf import ContinuousNormalizingFlow
 from .conditions import Code
 from .dynamics import Transport, WithDivergence
 from .joint_field import Evidence, JointField
-
-T = TypeVar("T")
 
 
 @register
@@ -172,7 +170,7 @@ class JointFlow(GenerativeModel):
         drawn = jnp.where(jnp.isnan(self._observed(observed)), self.space.pack(x, "x"), jnp.nan)
         return x, self.log_prob(drawn, observed=observed, key=key, **options)
 
-    def guided(self, predict: Callable[[Code], T], code: Code, guidance: Array | None) -> T:
+    def guided[T](self, predict: Callable[[Code], T], code: Code, guidance: Array | None) -> T:
         def given(label: Code) -> T:
             return predict(code._replace(value=code.value._replace(cond=label.value)))
 

@@ -1,7 +1,5 @@
 """A model without its transform."""
 
-from typing import TypeVar
-
 import equinox as eqx
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -10,10 +8,8 @@ from ..distributions import ProbabilityDistribution
 from ..spaces.transforms import Identity
 from .base import GenerativeModel, replaced
 
-M = TypeVar("M", bound=GenerativeModel)
 
-
-def in_field_units(model: M) -> M:
+def in_field_units[M: GenerativeModel](model: M) -> M:
     """The same model of `transform.forward(x)`, as if it were built by hand."""
     source = None if model.explicit_source is None else _SourceInFieldUnits(model.shape, model)
     return replaced(model, transform=Identity(), explicit_source=source)

@@ -7,17 +7,15 @@ import inspect
 import sys
 import zlib
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import equinox as eqx
-
-T = TypeVar("T", bound=Callable)
 
 # For each name, its items by their origins, the newest last.
 _registered: dict[str, dict[tuple[str, str], Any]] = {}
 
 
-def register(item: T) -> T:
+def register[T: Callable](item: T) -> T:
     """Let `load` rebuild models that hold this Equinox module class, or this function.
 
     It works as a decorator. Files know the item by its qualified name, so a class saved from a

@@ -4,16 +4,14 @@ import contextlib
 import queue
 import threading
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from .._core.hardware import thread_settings
-
-T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
 
 
-def prefetch(items: Iterator[T]) -> Iterator[T | None]:
+def prefetch[T](items: Iterator[T]) -> Iterator[T | None]:
     """The items, made two ahead. It yields None while it waits, so the caller can see signals."""
     ready: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(2)
     closed = threading.Event()

@@ -3,7 +3,6 @@ import itertools
 import jax
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 from scipy import stats
 
@@ -127,6 +126,7 @@ def test_unrelated_columns_do_not_break_a_dependence_and_no_row_is_kept(key, tmp
 def test_a_relation_holds_with_polars_and_after_further_training(key):
     rng = np.random.default_rng(0)
     birth, age = rng.integers(1800, 1950, 600), rng.integers(90, size=600)
+    pl = pytest.importorskip("polars")
     frame = pl.DataFrame({"birth": birth, "death": birth + age, "age": age})
     model = train(frame, model=train(frame, steps=1), steps=1)
     samples = model.sample(key, 500, observed={"death": 1920})

@@ -1,7 +1,7 @@
 """How a table's cells are arranged for the frequencies and the flow."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -15,8 +15,6 @@ from ...storage import register
 from ..cells import check_names
 from .columns import Column, NumberColumn, TextColumn
 from .frequencies import Regions
-
-C = TypeVar("C", NumberColumn, TextColumn)
 
 _ONE_HOT_LIMIT = 16
 
@@ -36,7 +34,7 @@ class Layout(eqx.Module):
     columns: tuple[Column, ...]
     given: tuple
 
-    def pick(self, kind: type[C], *, given: bool) -> list[C]:
+    def pick[C: (NumberColumn, TextColumn)](self, kind: type[C], *, given: bool) -> list[C]:
         return [c for c in self.columns if isinstance(c, kind) and (c.name in self.given) == given]
 
     def encode(self, frame: pd.DataFrame, *, given: bool) -> Cells:
