@@ -1,6 +1,6 @@
-# Each target makes its own environment in $(VENV), from Python 3.15 or later.
-PYTHON ?= $(shell for p in python3 python python3.15; do \
-	$$p -c 'import sys; sys.exit(sys.version_info < (3, 15))' 2>/dev/null && echo $$p && break; done)
+# Each target makes its own environment in $(VENV), from Python 3.14 or later.
+PYTHON ?= $(shell for p in python3 python python3.14 python3.15; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 14))' 2>/dev/null && echo $$p && break; done)
 VENV ?= .venv
 BIN = $(VENV)/bin
 
@@ -50,7 +50,7 @@ bench: $(VENV)/.has-bench
 		$(if $(SEEDS),--seeds $(SEEDS))
 
 $(VENV)/.has-%: pyproject.toml
-	@test -n "$(PYTHON)" || { echo "gxflow needs Python 3.15 or later: set PYTHON."; exit 1; }
+	@test -n "$(PYTHON)" || { echo "gxflow needs Python 3.14 or later: set PYTHON."; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable ".[$*$(CUDA)]"
 	touch $@
