@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import gc
 import sys
 import warnings
 from collections.abc import Sequence
@@ -20,6 +21,17 @@ _USER_ERRORS = (
     MemoryError,
     csv.Error,
 )
+
+
+def run() -> int:
+    """`main` as a whole process, in which collecting garbage would take a third of the time.
+
+    Importing JAX and tracing make a million objects that all stay alive to the end.
+    """
+    gc.set_threshold(200_000)
+    code = main()
+    gc.freeze()
+    return code
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
