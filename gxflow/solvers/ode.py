@@ -23,6 +23,8 @@ from .lanes import FIRST_STEP, Ends, Problem, Status, solve_in_lanes
 #: `(t, x, args) -> (velocity, rates)` for one row. The vector `rates` is integrated beside x.
 Dynamics = Callable[[Array, Array, Any], tuple[Array, Array]]
 
+_EASE = 0.6
+
 
 class Solution(eqx.Module):
     """The end of a solve, in the field's units. A failed row is NaN.
@@ -102,12 +104,17 @@ class Integrator(eqx.Module):
         shape, size = x.shape[1:], math.prod(x.shape[1:])
         y0 = jnp.pad(x.reshape(x.shape[0], size), ((0, 0), (0, integrals)))
 
+        # A field is smooth near the noise and sharp near the data. Time that slows down on the way
+        # there spares adaptive solves their rejected steps.
+        ease = _EASE if self.steps is None and isinstance(t0, float) and t0 == 0 else 0.0
+
         def between(t0: Any, t1: Any, y0: Array, valid: Array, at: Array | None) -> tuple:
             # Every solve runs over s from 0 to 1, so diffrax sees only constant times: traced
             # ones would add run-time checks, whose callbacks cannot be exported.
             def vector_field(s: Array, y: Array, row: tuple[Array, Any]) -> Array:
-                velocity, rates = dynamics(t0 + s * (t1 - t0), y[:size].reshape(shape), row[1])
-                slope = (t1 - t0) * jnp.concatenate([jnp.ravel(velocity), rates])
+                t, pace = t0 + s * (1 + ease * (1 - s)) * (t1 - t0), 1 + ease * (1 - 2 * s)
+                velocity, rates = dynamics(t, y[:size].reshape(shape), row[1])
+                slope = pace * (t1 - t0) * jnp.concatenate([jnp.ravel(velocity), rates])
                 return jnp.where(row[0], slope, 0).astype(y.dtype)
 
             valid &= jnp.isfinite(y0).all(-1)
