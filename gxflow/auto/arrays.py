@@ -83,8 +83,8 @@ def array_problem(
         is_guided = classes or (cond is not None and isinstance(space, Image) and summarises)
         label_dropout = method.label_dropout if is_guided else 0.0
     parts = parts._replace(classes=classes, label_dropout=label_dropout)
-    field: Any = teacher and teacher.field
-    if getattr(field, "density_net", None) is not None:
+    if teacher is not None and teacher.density_net is not None:
+        field: Any = teacher.field
         parts = parts._replace(encoder=field.encoder, density_net=field.density_net)
     elif isinstance(cond_space, Space) and not has_labels:
         encoder = _encoder(data, space, cond_space, embedding, key if summarises else None)

@@ -77,7 +77,7 @@ def validation(
     elif has_density and size <= _LARGEST_FOR_LIKELIHOOD and not method.needs_pairs:
         numbers = len(start.field.variables.continuous) if isinstance(start, JointFlow) else size
         losses = likelihoods(held, numbers, key)
-        if getattr(start.field, "density_net", None) is not None:  # it gains most as its rate falls
+        if start.density_net is not None:  # it gains most as its rate falls
             every, patience = (
                 math.ceil(steps / (10 if rows > 5000 else 25)),
                 7 if rows > 5000 else 12,

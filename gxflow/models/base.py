@@ -23,6 +23,7 @@ from ..spaces.ranges import warn_outside
 from ..spaces.structured import Image
 from ..spaces.transforms import Identity, Transform
 from .conditions import Code
+from .density_net import DensityNet
 from .fields import AbstractField, Field, FunctionField, NetField
 
 NOT_JOINT = (
@@ -112,6 +113,11 @@ class GenerativeModel(ProbabilityDistribution):
     def cond_space(self) -> Space | None:
         """What a real condition is, if the field has an encoder that says so."""
         return getattr(getattr(self.field, "encoder", None), "space", None)
+
+    @property
+    def density_net(self) -> DensityNet | None:
+        """The mixture density network that a conditional field starts from, if it has one."""
+        return getattr(self.field, "density_net", None)
 
     @property
     def vector_field(self) -> AbstractField:

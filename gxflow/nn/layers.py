@@ -89,11 +89,3 @@ def apply_block(block: Callable[..., Array], remat: bool, *arguments: Any) -> Ar
 
 def dtype_name(dtype: Any) -> str | None:
     return None if dtype is None else jnp.dtype(dtype).name
-
-
-def check_one_sample(x: Array, shape: tuple[int, ...]) -> None:
-    if jnp.shape(x) != shape:
-        raise ValueError(
-            f"This net takes one sample of shape {shape}, not {jnp.shape(x)}. "
-            "Use jax.vmap for a batch."
-        )

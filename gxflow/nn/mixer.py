@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._core.checks import Shape, ShapeLike, as_optional_shape, as_shape, check_count
+from .._core.checks import Shape, ShapeLike, check_count
 from .._core.precision import working_dtype
 from ..storage import register
 from . import images
+from .base import Net, check_one_sample
 from .embeddings import Context
-from .layers import Dense, check_one_sample, dtype_name, normal, normalize, together
+from .layers import Dense, dtype_name, normal, normalize, together
 
 _SUMMARY = 8  # the whole-image path reads and writes one in this many of a patch's channels
 _TEMPLATE = 16  # channels of each patch that the context writes
@@ -54,7 +55,7 @@ class MixerBlock(eqx.Module):
 
 
 @register
-class PatchMixer(eqx.Module):
+class PatchMixer(Net):
     """An image net in the style of MLP-Mixer (Tolstikhin et al. 2021). A new net outputs zero.
 
     It is all matrix products. Patches meet through a narrow path that sees the whole image,
@@ -89,10 +90,7 @@ class PatchMixer(eqx.Module):
     last_scale: Dense
     last: Dense
     gain: Dense
-    shape: Shape = eqx.field(static=True)
     patch: int = eqx.field(static=True)
-    cond_shape: Shape | None = eqx.field(static=True)
-    classes: int | None = eqx.field(static=True)
     compute_dtype: str | None = eqx.field(static=True)
 
     def __init__(
@@ -109,14 +107,10 @@ class PatchMixer(eqx.Module):
         compute_dtype: Any = None,
         key: PRNGKeyArray,
     ) -> None:
-        check_count(width, "width")
-        check_count(blocks, "blocks")
-        self.shape = as_shape(shape)
+        super().__init__(shape, cond_shape, classes, width=width, blocks=blocks)
         images.check_image(self.shape)
         self.patch = _default_patch(self.shape) if patch is None else patch
         check_count(self.patch, "patch")
-        self.cond_shape = as_optional_shape(cond_shape)
-        self.classes = classes
         self.compute_dtype = dtype_name(compute_dtype)
         patches = math.prod(math.ceil(side / self.patch) for side in self.shape[:2])
         values = self.patch**2 * math.prod(self.shape[2:])

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._core.checks import Shape, ShapeLike, as_optional_shape, as_shape, check_count
+from .._core.checks import ShapeLike
 from .._core.precision import working_dtype
 from ..storage import register
+from .base import Net, check_one_sample
 from .embeddings import Context
-from .layers import Dense, check_one_sample, dtype_name, normal, normalize, products
+from .layers import Dense, dtype_name, normal, normalize, products
 
 
 class Factors(NamedTuple):
@@ -69,7 +70,7 @@ class GatedBlock(eqx.Module):
 
 
 @register
-class TimeDependentResNet(eqx.Module):
+class TimeDependentResNet(Net):
     """Residual blocks modulated by Fourier features of time. A new net outputs zero.
 
     Args:
@@ -97,9 +98,6 @@ class TimeDependentResNet(eqx.Module):
     blocks: tuple[ResidualBlock, ...]
     last: Dense
     gain: Dense
-    shape: Shape = eqx.field(static=True)
-    cond_shape: Shape | None = eqx.field(static=True)
-    classes: int | None = eqx.field(static=True)
     compute_dtype: str | None = eqx.field(static=True)
 
     def __init__(
@@ -116,11 +114,7 @@ class TimeDependentResNet(eqx.Module):
         compute_dtype: Any = None,
         key: PRNGKeyArray,
     ) -> None:
-        for name, value in {"width": width, "hidden": hidden, "blocks": blocks}.items():
-            check_count(value, name)
-        self.shape = as_shape(shape)
-        self.cond_shape = as_optional_shape(cond_shape)
-        self.classes = classes
+        super().__init__(shape, cond_shape, classes, width=width, blocks=blocks, hidden=hidden)
         self.compute_dtype = dtype_name(compute_dtype)
         size = math.prod(self.shape)
         inputs = size if self.cond_shape is None else size + math.prod(self.cond_shape)

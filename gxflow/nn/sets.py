@@ -2,20 +2,20 @@
 
 import math
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._core.checks import Shape, ShapeLike, as_optional_shape, as_shape, check_count
+from .._core.checks import ShapeLike
 from ..storage import register
+from .base import Net, check_one_sample
 from .embeddings import Context
-from .layers import Dense, check_one_sample
+from .layers import Dense
 from .resnet import ResidualBlock
 
 
 @register
-class DeepSet(eqx.Module):
+class DeepSet(Net):
     """A field for sets: reordering the points reorders the output. A new net outputs zero.
 
     Each block works on the points one by one, after they have all read their mean.
@@ -42,9 +42,6 @@ class DeepSet(eqx.Module):
     blocks: tuple[ResidualBlock, ...]
     last: Dense
     gain: Dense
-    shape: Shape = eqx.field(static=True)
-    cond_shape: Shape | None = eqx.field(static=True)
-    classes: int | None = eqx.field(static=True)
 
     def __init__(
         self,
@@ -57,10 +54,8 @@ class DeepSet(eqx.Module):
         times: int = 1,
         key: PRNGKeyArray,
     ) -> None:
-        check_count(width, "width")
-        check_count(blocks, "blocks")
-        self.shape, self.cond_shape = as_shape(shape), as_optional_shape(cond_shape)
-        self.classes, features = classes, math.prod(self.shape[1:])
+        super().__init__(shape, cond_shape, classes, width=width, blocks=blocks)
+        features = math.prod(self.shape[1:])
         context_key, first_key, *keys = jax.random.split(key, 2 * blocks + 2)
         self.context = Context(
             width,

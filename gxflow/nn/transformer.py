@@ -10,18 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._core.checks import Shape, ShapeLike, as_optional_shape, as_shape, check_count, device_floats
+from .._core.checks import ShapeLike, check_count, device_floats
 from .._core.precision import working_dtype
 from ..spaces.base import Space
 from ..storage import register
 from .attention import CrossAttention, SelfAttention, Tokens
+from .base import Net, check_one_sample
 from .conditioning import Conditioning, Told
 from .images import check_image, from_patches, patches, with_channels
 from .layers import (
     Dense,
     apply_block,
     check_dropout,
-    check_one_sample,
     dropout,
     dtype_name,
     keys_for,
@@ -164,7 +164,7 @@ class Trunk(eqx.Module):
 
 
 @register
-class Transformer(eqx.Module):
+class Transformer(Net):
     """A DiT, whose tokens are an image's patches or the entries along a sample's first axis.
 
     A new net outputs zero.
@@ -199,10 +199,7 @@ class Transformer(eqx.Module):
     blocks: tuple[DiTBlock, ...]
     modulation: Dense
     last: Dense
-    shape: Shape = eqx.field(static=True)
     patch: int | None = eqx.field(static=True)
-    cond_shape: Shape | None = eqx.field(static=True)
-    classes: int | None = eqx.field(static=True)
     dropout: float = eqx.field(static=True)
     remat: bool = eqx.field(static=True)
     compute_dtype: str | None = eqx.field(static=True)
@@ -226,16 +223,9 @@ class Transformer(eqx.Module):
         key: PRNGKeyArray,
     ) -> None:
         heads = max(width // _DIT_HEAD, 2 - width % 2) if heads is None else heads
-        sizes = {
-            "width": width,
-            "blocks": blocks,
-            "heads": heads,
-            "patch": 1 if patch is None else patch,
-        }
-        for name, value in sizes.items():
-            check_count(value, name)
-        self.shape, self.cond_shape = as_shape(shape), as_optional_shape(cond_shape)
-        self.patch, self.classes, self.remat = patch, classes, remat
+        check_count(1 if patch is None else patch, "patch")
+        super().__init__(shape, cond_shape, classes, width=width, blocks=blocks, heads=heads)
+        self.patch, self.remat = patch, remat
         self.dropout, self.compute_dtype = check_dropout(dropout), dtype_name(compute_dtype)
         context_key, first_key, position_key, *keys = jax.random.split(key, blocks + 3)
         self.conditioning = reading = Conditioning(

@@ -9,18 +9,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._core.checks import Shape, ShapeLike, as_optional_shape, as_shape, check_count, device_floats
+from .._core.checks import ShapeLike, device_floats
 from .._core.precision import working_dtype
 from ..spaces.base import Space
 from ..storage import register
 from .attention import CrossAttention, SelfAttention
+from .base import Net, check_one_sample
 from .conditioning import Conditioning, Told
 from .images import check_image, padded, with_channels
 from .layers import (
     Dense,
     apply_block,
     check_dropout,
-    check_one_sample,
     dropout,
     dtype_name,
     keys_for,
@@ -122,7 +122,7 @@ class UNetBlock(eqx.Module):
 
 
 @register
-class UNet(eqx.Module):
+class UNet(Net):
     """A convolutional net for images of any size. A new net outputs zero.
 
     The defaults are DDPM++ for CIFAR-10, with 55.7 million parameters.
@@ -157,9 +157,6 @@ class UNet(eqx.Module):
     ascent: tuple[UNetBlock, ...]
     norm: GroupNorm
     last: Convolution
-    shape: Shape = eqx.field(static=True)
-    cond_shape: Shape | None = eqx.field(static=True)
-    classes: int | None = eqx.field(static=True)
     dropout: float = eqx.field(static=True)
     remat: bool = eqx.field(static=True)
     compute_dtype: str | None = eqx.field(static=True)
@@ -181,11 +178,9 @@ class UNet(eqx.Module):
         compute_dtype: Any = None,
         key: PRNGKeyArray,
     ) -> None:
-        check_count(width, "width")
-        check_count(blocks, "blocks")
-        self.shape, self.cond_shape = as_shape(shape), as_optional_shape(cond_shape)
+        super().__init__(shape, cond_shape, classes, width=width, blocks=blocks)
         check_image(self.shape)
-        self.classes, self.dropout, self.remat = classes, check_dropout(dropout), remat
+        self.dropout, self.remat = check_dropout(dropout), remat
         self.compute_dtype, channels = dtype_name(compute_dtype), math.prod(self.shape[2:])
         keys = iter(jax.random.split(key, 4 + len(multipliers) * (2 * blocks + 3)))
         self.conditioning = Conditioning(

@@ -83,8 +83,12 @@ def encoded(model: GenerativeModel, ends: Ends) -> Code:
 def whitened(model: GenerativeModel, ends: Ends) -> tuple[Ends, Code]:
     """The ends in the units that the net works in, and each row's encoded condition."""
     codes = encoded(model, ends)
-    x1 = jax.vmap(Code.whiten, (0, None, 0))(jax.lax.stop_gradient(codes), 1.0, ends.x1)[0]
-    return ends._replace(x1=x1), codes
+    return ends._replace(x1=whitened_data(codes, ends.x1)), codes
+
+
+def whitened_data(codes: Code, x1: Array) -> Array:
+    """The whitening learns from its own likelihood alone, so no gradient reaches it from here."""
+    return jax.vmap(Code.whiten, (0, None, 0))(jax.lax.stop_gradient(codes), 1.0, x1)[0]
 
 
 def has_independent_noise(model: GenerativeModel, batch: Batch) -> bool:

@@ -86,7 +86,7 @@ class FlowMatching(Method):
             target = path.velocity(t, ends.x0, ends.x1, noise)
         with fusing_attention():
             error = jnp.mean((jax.vmap(field.velocity)(t, xt, codes) - target) ** 2)
-        if (density_net := getattr(field, "density_net", None)) is None:
+        if (density_net := model.density_net) is None:
             return error, {}
         nll = density_net.loss(codes.affine, codes.mixture, drawn.x1)
         return error + nll / size, {"velocity_error": error, "nll": nll}

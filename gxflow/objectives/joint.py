@@ -9,13 +9,12 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from ..models.base import GenerativeModel, replaced
-from ..models.conditions import Code
 from ..models.joint import JointFlow, read
 from ..models.joint_field import Evidence
 from ..paths import ConditionalOptimalTransport, on_manifold
 from ..solvers import unmasking
 from ..spaces.variables import Variables
-from .ends import Ends, drop_labels, read_batch
+from .ends import Ends, drop_labels, read_batch, whitened_data
 from .method import Batch, Loss, Method, Parts
 from .stable_targets import pooled_ends
 from .times import UniformTimes
@@ -169,7 +168,7 @@ def _flow_matching(model: JointFlow, evidence: Evidence, wanted: Array, key: PRN
     codes, nll = jax.vmap(field.code)(evidence, flowing), 0.0
     if field.density_net is not None:
         nll = field.density_net.loss(codes.affine, codes.mixture, x1)
-        x1 = jax.vmap(Code.whiten, (0, None, 0))(jax.lax.stop_gradient(codes), 1.0, x1)[0]
+        x1 = whitened_data(codes, x1)
     x0 = manifold.sample_noise(source_key, x1.shape)
     noise = path.draw(noise_key, x0, x1, independent=True)
     xt = path.sample(t, x0, x1, noise).reshape(rows, -1)

@@ -160,7 +160,7 @@ class FlowMapMethod(Method):
         return replaced(model, jumps_back=False) if isinstance(model, FlowMap) else model
 
     def frozen(self, model: FlowMap) -> Callable[[Any], Any] | None:
-        if getattr(model.field, "density_net", None) is None:
+        if model.density_net is None:
             return None
         return lambda model: (model.field.encoder, model.field.density_net)
 
