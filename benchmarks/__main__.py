@@ -12,6 +12,7 @@ from pathlib import Path
 QUICK = [
     "swiss_roll",
     "likelihood",
+    "other_solvers",
     "calls",
     "trainer",
     "few_step",
@@ -39,6 +40,7 @@ def main():
     parser.add_argument("--data", type=Path, help="a folder laid out as in docs/performance.md")
     parser.add_argument("--judge", type=Path, help="for MNIST: a script with `score` and `embed`")
     parser.add_argument("--seeds", type=int, default=1, help="for transport: runs of each task (1)")
+    parser.add_argument("--picture", type=Path, help="for swiss_roll: a plot of KL against time")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.inside:
@@ -50,7 +52,9 @@ def main():
         parser.error("those parts need --data")
     if not options.judge and set(parts) & {"mnist", "two_digits"}:
         parser.error("those parts need --judge")
-    flags = [f"--{k}={v}" for k in ("data", "judge", "seeds") if (v := getattr(options, k))]
+    flags = [
+        f"--{k}={v}" for k in ("data", "judge", "seeds", "picture") if (v := getattr(options, k))
+    ]
     print("| part | case | gxflow | accuracy | peer | peer's time | peer's accuracy | ratio |")
     print("| --- " * 8 + "|", flush=True)
     # PyTorch shares the GPU in the same process.

@@ -31,12 +31,12 @@ def matching_loss(net, x1, key):
     return jnp.mean((jax.vmap(net, (0, 0, None))(t, xt, None) - (x1 - x0)) ** 2)
 
 
-def tutorial_recipe(net, data, key):
-    """30,000 steps of 128 rows, 1,000 to a scan, with clipping, warm-up and AdamW."""
+def tutorial_recipe(net, data, key, steps):
+    """Steps of 128 rows, 1,000 to a scan, with clipping, warm-up and AdamW."""
     rate = optax.linear_schedule(0, 1e-3, 1000)
     optimizer = optax.chain(optax.clip_by_global_norm(15), optax.adamw(rate))
     scan, state = scan_training(matching_loss, net, optimizer, data, 128, 1000)
-    for scan_key in jax.random.split(key, 30):
+    for scan_key in jax.random.split(key, steps // 1000):
         state = scan(state, scan_key)
     return state[0]
 

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pandas as pd
+from ctgan import CTGAN
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.model_selection import cross_val_score
 
@@ -11,6 +12,7 @@ import gxflow as gx
 from .measure import Row, timed
 
 KEY, SCORED_ROWS = jax.random.key(0), 4000
+CTGAN_EPOCHS = 20  # its default of 300 would take longer than all the other benchmarks
 
 
 def trained(data, **options):
@@ -32,8 +34,11 @@ def adult(folder):
     test["salary"] = test["salary"].str.rstrip(".")
     table, seconds = trained(train)
     samples = table.sample(KEY, len(test))
-    yield Row("Adult", seconds, f"detection AUC {detection_auc(test, samples):.3f}")
-    text = list(train.select_dtypes(exclude="number"))
+    text, peer = list(train.select_dtypes(exclude="number")), CTGAN(epochs=CTGAN_EPOCHS)
+    theirs = timed(peer.fit, train, text)[1]
+    aucs = [detection_auc(test, rows) for rows in (samples, peer.sample(len(test)))]
+    ours, peers = (f"detection AUC {auc:.3f}" for auc in aucs)
+    yield Row("Adult", seconds, ours, f"CTGAN, {CTGAN_EPOCHS} epochs", theirs, peers)
     once = train[text].drop_duplicates(keep=False)
     ours, real = (len(rows[text].merge(once)) / len(rows) for rows in (samples, test))
     yield Row("categories of a once-seen row", None, f"samples {ours:.1%}; held-out {real:.1%}")

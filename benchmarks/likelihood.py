@@ -26,27 +26,13 @@ def curved_data(key, n, size):
 
 def in_torch(net):
     """The default field around a `TimeDependentResNet`, as a function for torchdiffeq."""
-    import torch
-    from torch.nn.functional import linear, silu
+    from .peers import resnet_in_torch
 
-    from .peers import tensor
-
-    net = jax.tree.map(lambda a: tensor(a.T), net)
-    frequencies = tensor(np.pi / 2 * np.arange(1, net.context.frequencies + 1))
-
-    def dense(layer, x):
-        return linear(x, layer.weight, layer.bias)
+    net = resnet_in_torch(net)
 
     def field(x, t):
-        angles, variance = t * frequencies, t**2 + (1 - t) ** 2
-        context = silu(dense(net.context.time, torch.cat([angles.sin(), angles.cos()])))
-        scaled = x * variance.rsqrt()
-        h = dense(net.first, scaled)
-        for block in net.blocks:
-            scale, shift = linear(context, block.scale), linear(context, block.shift)
-            h = h + dense(block.down, silu(dense(block.up, h) * (1 + scale) + shift))
-        output = dense(net.last, h) + dense(net.gain, context) * scaled
-        return (2 * t - 1) / variance * x + output * variance.rsqrt()
+        variance = t**2 + (1 - t) ** 2
+        return (2 * t - 1) / variance * x + net(x * variance.rsqrt(), t) * variance.rsqrt()
 
     return field
 

@@ -44,7 +44,8 @@ def timed(function, *arguments, **options):
 
 
 def from_scratch(train, *arguments, **options):
-    """Like `timed`, but an earlier run's training loop is not reused."""
+    """Like `timed`, but nothing that an earlier run compiled is reused."""
+    jax.clear_caches()
     programs._recent.clear()
     return timed(train, *arguments, **options)
 

@@ -5,9 +5,11 @@ import copy
 import itertools
 import tempfile
 
+import jax
 import numpy as np
 import torch
 import zuko
+from torch.nn.functional import linear, silu
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -31,6 +33,26 @@ class MLPField(torch.nn.Module):
 
     def forward(self, x, t):
         return self.layers(torch.cat([x, t.reshape(-1, 1).expand(len(x), 1)], 1))
+
+
+def resnet_in_torch(net):
+    """A `TimeDependentResNet`, with its weights, as a function of a batch at one time."""
+    net = jax.tree.map(lambda a: tensor(a.T), net)
+    frequencies = tensor(np.pi / 2 * np.arange(1, net.context.frequencies + 1))
+
+    def dense(layer, x):
+        return linear(x, layer.weight, layer.bias)
+
+    def forward(x, t):
+        angles = t * frequencies
+        context = silu(dense(net.context.time, torch.cat([angles.sin(), angles.cos()])))
+        h = dense(net.first, x)
+        for block in net.blocks:
+            scale, shift = linear(context, block.scale), linear(context, block.shift)
+            h = h + dense(block.down, silu(dense(block.up, h) * (1 + scale) + shift))
+        return dense(net.last, h) + dense(net.gain, context) * x
+
+    return forward
 
 
 def descend(optimizer, loss):
