@@ -12,14 +12,17 @@ CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,n
 # Several test processes share one card.
 export XLA_PYTHON_CLIENT_PREALLOCATE = false
 
-.PHONY: demo test test-gpu gpu-check gpu examples lint docs bench
+.PHONY: demo test test-slow test-gpu gpu-check gpu examples lint docs pictures bench
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-tables
 	$(BIN)/gxflow demo
 
 test: $(VENV)/.has-test
-	JAX_PLATFORMS=cpu $(BIN)/pytest -q -n 2 -m "not examples"
+	JAX_PLATFORMS=cpu $(BIN)/pytest -q -n 2 -m "not examples and not slow"
+
+test-slow: $(VENV)/.has-test
+	JAX_PLATFORMS=cpu $(BIN)/pytest -q -n 2 -m slow
 
 test-gpu: $(VENV)/.has-test
 	JAX_PLATFORMS=cuda,cpu $(BIN)/pytest -q -n 2 -m "not examples"
@@ -45,9 +48,12 @@ lint: $(VENV)/.has-dev
 docs: $(VENV)/.has-dev
 	$(BIN)/mkdocs build --strict
 
+pictures: $(VENV)/.has-test
+	$(BIN)/python docs/pictures.py $(PAGES)
+
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(PARTS) $(if $(DATA),--data $(DATA)) $(if $(JUDGE),--judge $(JUDGE)) \
-		$(if $(SEEDS),--seeds $(SEEDS))
+		$(if $(SEEDS),--seeds $(SEEDS)) $(if $(PICTURE),--picture $(PICTURE))
 
 $(VENV)/.has-%: pyproject.toml
 	@test -n "$(PYTHON)" || { echo "gxflow needs Python 3.14 or later: set PYTHON."; exit 1; }

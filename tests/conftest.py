@@ -1,9 +1,11 @@
+import gc
 import os
 from unittest import mock
 
 import jax
 import pytest
 
+gc.set_threshold(200_000)  # tracing makes many objects, and compiled programs keep them alive
 os.environ["MPLBACKEND"] = "Agg"
 # The tests are mostly compilation of small programs, so quick compilation pays.
 QUICKLY = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"

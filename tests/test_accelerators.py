@@ -13,6 +13,7 @@ import gxflow as gx
 from gxflow._core import batching
 
 
+@pytest.mark.slow
 def test_the_swiss_roll_from_training_to_densities(key, as_if_on_a_gpu):
     x = gx.datasets.swiss_roll(key, 21_000)
     with as_if_on_a_gpu():
@@ -22,6 +23,7 @@ def test_the_swiss_roll_from_training_to_densities(key, as_if_on_a_gpu):
     np.testing.assert_allclose(samples, flow.sample(key, 1000), atol=5e-3)
 
 
+@pytest.mark.slow
 def test_images_from_training_to_densities(key, as_if_on_a_gpu):
     images, labels = gx.datasets.digits()
     net = gx.PatchMixer((8, 8), 32, 1, classes=10, times=2, compute_dtype=jnp.bfloat16, key=key)

@@ -3,6 +3,7 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 
 import gxflow as gx
 
@@ -21,6 +22,7 @@ np.savez(folder / "results.npz", **results)
 """
 
 
+@pytest.mark.slow
 def test_exports_run_without_gxflow_at_any_batch_size(key, tmp_path):
     flow = gx.ContinuousNormalizingFlow(
         lambda t, x, cond: (cond + 1) * jax.numpy.tanh(x),

@@ -49,6 +49,7 @@ def test_bad_densities_are_named(log_density, message):
         gx.train_sampler(log_density, gx.Gaussian(2), key=KEY, particles=100)
 
 
+@pytest.mark.slow
 def test_a_sampler_weighs_distant_modes_within_bounds():
     def log_density(x):
         modes = jax.scipy.stats.norm.logpdf(x["place"], jnp.array([-9.0, 9]), 0.7)

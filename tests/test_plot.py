@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+import pytest
 from PIL import Image
 
 import gxflow as gx
@@ -26,6 +27,7 @@ def test_tiles_run_along_rows():
     np.testing.assert_array_equal(gx.plot.tile(images), [[1, 1, 2, 2], [3, 3, 0, 0]])
 
 
+@pytest.mark.slow
 def test_animation_has_a_frame_for_each_stage(key, tmp_path):
     animation = gx.plot.Animation(tmp_path / "a.gif", key=key, cond=np.arange(4))
     net = gx.PatchMixer((8, 8), 8, 1, classes=10, times=2, key=key)

@@ -6,6 +6,7 @@ from scipy import stats
 import gxflow as gx
 
 
+@pytest.mark.slow
 def test_a_distilled_density_is_as_close_as_it_says(key, tmp_path):
     @gx.register
     def stretch(t, x, cond):

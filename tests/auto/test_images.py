@@ -44,6 +44,7 @@ def test_a_stream_whose_shapes_change_is_named():
 
 
 @pytest.mark.parametrize("method", [gx.MeanFlow(guidance=2.0), gx.IMM(guidance=2.0)])
+@pytest.mark.slow
 def test_guidance_is_trained_in(method):
     labels = np.arange(8000) % 2
     x = RNG.normal(labels - 0.5)[:, None]

@@ -66,6 +66,7 @@ def test_the_checks_pass_a_good_posterior_and_catch_a_bad_one(posterior, cases):
     assert gx.metrics.misspecification(posterior, x, x[0] * [1, 0.3, 0.3]).p_value < 0.01
 
 
+@pytest.mark.slow
 def test_a_frame_of_parameters_given_sets_of_any_size(tmp_path):
     rng = np.random.default_rng(0)
     mean, spread = rng.normal(size=6000), rng.choice([1, 2], 6000)
@@ -95,6 +96,7 @@ def test_a_frame_of_parameters_given_sets_of_any_size(tmp_path):
         model.log_prob({"mean": [0.0], "noise": ["none"]}, cond=seen)
 
 
+@pytest.mark.slow
 def test_a_long_vector_is_read_for_its_correlations():
     rng = np.random.default_rng(0)
     phi, x = rng.uniform(-0.7, 0.7, 5000), rng.normal(size=(5000, 48))

@@ -35,6 +35,7 @@ def test_default_tolerances_agree_with_a_tight_float64_solve(roll, key):
     assert np.abs(roll.log_prob(x) - tight).mean() < 1e-3
 
 
+@pytest.mark.slow
 def test_reflow_and_distillation_need_few_steps(roll, key):
     x0 = NORMAL[:2000]
     goal = roll.from_source(x0)
@@ -51,6 +52,7 @@ def test_reflow_and_distillation_need_few_steps(roll, key):
     assert error(gx.distill(roll, **options).from_source(x0, steps=1)) < bent / 8
 
 
+@pytest.mark.slow
 def test_scales_and_constant_columns_come_back(key):
     x = np.c_[NORMAL * [0.01, 100] + [1000, 0], np.full(len(NORMAL), 0.1)]
     flow = train(x, steps=200)
@@ -64,6 +66,7 @@ def test_scales_and_constant_columns_come_back(key):
     )
 
 
+@pytest.mark.slow
 def test_bounds_hold_and_data_on_them_trains(key):
     x = np.c_[stats.norm.cdf(NORMAL[:, 0]), np.abs(NORMAL[:, 1])]
     x[:3] = [[0, 0], [1, 1], [0.5, 0]]
@@ -78,6 +81,7 @@ def test_bounds_hold_and_data_on_them_trains(key):
     assert np.all(flow.log_prob([[1.01, 1], [0.5, -0.01]]) == -np.inf)
 
 
+@pytest.mark.slow
 def test_real_conditions_in_any_units_through_an_embedding(key, tmp_path):
     x, cond = NORMAL[:, :1] + 0.3 * NORMAL[:, 1:], 500 + 40 * NORMAL[:, :1]
     embedding = eqx.nn.MLP(1, 4, 16, 1, key=key)
@@ -88,6 +92,7 @@ def test_real_conditions_in_any_units_through_an_embedding(key, tmp_path):
     assert not eqx.tree_equal(flow.field.encoder.embedding, embedding)
 
 
+@pytest.mark.slow
 def test_labels_and_guidance(key):
     labels = np.arange(4000) % 2
     flow = train((NORMAL[:, 0] + 8 * labels).tolist(), labels.tolist(), steps=600)
@@ -95,12 +100,14 @@ def test_labels_and_guidance(key):
     assert np.mean(flow.sample(key, 2000, cond=1, guidance=0) > 4) == pytest.approx(0.5, abs=0.06)
 
 
+@pytest.mark.slow
 def test_small_data_does_not_overfit():
     x = np.random.default_rng(1).normal(size=(1200, 6))
     flow = train(x[:200], steps=2000)
     assert flow.log_prob(x[200:]).mean() > stats.norm.logpdf(x[200:]).sum(1).mean() - 0.2
 
 
+@pytest.mark.slow
 def test_uint8_images_go_in_and_come_out(key):
     images, labels = gx.datasets.digits()
     net = gx.PatchMixer((8, 8), 32, 1, classes=10, times=2, key=key)
@@ -115,6 +122,7 @@ def test_uint8_images_go_in_and_come_out(key):
         model.to_flow().log_prob(images[:4], cond=labels[:4])
 
 
+@pytest.mark.slow
 def test_optimal_transport_between_two_data_sets(key):
     source, target = NORMAL + np.array([-10, 0]), 2 * NORMAL[::-1] + np.array([10, 0])
     flow = train(
@@ -131,6 +139,7 @@ def test_optimal_transport_between_two_data_sets(key):
         flow.sample_sde(key)
 
 
+@pytest.mark.slow
 def test_maximum_likelihood_improves_a_rough_flow(key):
     x = gx.datasets.moons(key, 4000, 0.1)
     rough = train(x, net=gx.TimeDependentResNet(2, 16, 16, 1, key=key), steps=100)
@@ -149,6 +158,7 @@ def test_a_run_keeps_its_defaults_on_other_hardware(tmp_path, monkeypatch):
         train(x, steps=1, checkpoint_dir=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_finished_run_can_be_extended(tmp_path, key):
     x, seen = gx.datasets.moons(key, 5000, 0.1), []
     short = train(x, steps=50, checkpoint_dir=tmp_path)
@@ -204,6 +214,7 @@ def plain_matching(flow, batch, key):
 
 
 @pytest.mark.parametrize("source", [None, gx.Gaussian(1, 900.0, 30.0)])
+@pytest.mark.slow
 def test_a_loss_written_for_a_flow_built_by_hand_works_in_any_units(source, key):
     x = 1000 + 50 * np.sign(NORMAL[:, :1]) + 10 * NORMAL[:, 1:]
     flow = train(x, method=plain_matching, source=source, steps=400)

@@ -26,6 +26,7 @@ def chain(rng, steps, walkers=1, size=8):
 
 
 @pytest.mark.parametrize("as_given", [np.asarray, pd.DataFrame])
+@pytest.mark.slow
 def test_copies_count_as_one_row(as_given):
     flow = train(as_given(np.random.default_rng(0).permutation(np.repeat(X, 10, 0))))
     assert -flow.log_prob(as_given(TEST)).mean() < ENTROPY + 0.1
@@ -71,6 +72,7 @@ def test_shrinkage_spares_a_strong_correlation():
     assert np.linalg.eigvalsh(covariance)[0] == pytest.approx(0.05**2 / 2, rel=0.8)
 
 
+@pytest.mark.slow
 def test_a_flow_map_does_not_copy_few_rows(key):
     samples = train(X[:29], method=gx.IMM(), steps=600).sample(key, 1000)
     assert cdist(samples, X[:29]).min(1).mean() == pytest.approx(
@@ -85,6 +87,7 @@ def test_importance_weights_give_the_target():
     assert np.mean(stats.norm.logpdf(TEST[:, :6]).sum(1) - flow.log_prob(TEST[:, :6])) < 0.05
 
 
+@pytest.mark.slow
 def test_weights_reach_a_tables_numbers_and_categories(key):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"kind": rng.choice(["a", "b"], 4000), "size": rng.normal(size=4000)})
@@ -111,6 +114,7 @@ def test_bad_weights_are_named(weights, message, as_given):
         train(as_given(X[:3]), weights=weights)
 
 
+@pytest.mark.slow
 def test_a_condition_that_tells_nothing_has_no_effect_and_far_ones_warn(key):
     rng = np.random.default_rng(0)
     cond = {"signal": rng.normal(size=2000), "jitter": 1 + 1e-4 * rng.normal(size=2000)}

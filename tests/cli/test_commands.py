@@ -26,6 +26,7 @@ def run(line):
     return main(line.split())
 
 
+@pytest.mark.slow
 def test_a_table_from_training_to_scores(capsys):
     assert run("train t.csv -o m --steps 200 --given kind") == 0
     assert "100 of 100 rows used" in capsys.readouterr().err
@@ -50,6 +51,7 @@ def test_a_table_from_training_to_scores(capsys):
     assert "given: 2 categories" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_labelled_images_from_an_npz():
     images, labels = gx.datasets.digits()
     np.savez("d.npz", x=images, y=labels)
@@ -86,6 +88,7 @@ def test_a_mistake_gets_one_line_and_exit_code_1(capsys, line, message):
     assert error.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_the_demo_in_its_own_process(tmp_path):
     command = [sys.executable, "-m", "gxflow", "demo", "--steps", "300", "--quiet"]
     env = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}

@@ -111,6 +111,7 @@ def test_observed_values_come_back_and_steer_the_rest(joint, key):
         joint.sample(key, observed={"c": 1.0})
 
 
+@pytest.mark.slow
 def test_small_data_starts_from_its_conditional_gaussians(key):
     covariance = 0.5 + 0.5 * np.eye(3)
     x = RNG.multivariate_normal(np.zeros(3), covariance, 1000)

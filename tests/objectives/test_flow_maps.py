@@ -121,6 +121,7 @@ def test_no_pair_of_times_gives_nan(key, path):
 
 
 @pytest.mark.parametrize(("method", "size"), [(gx.IMM(), 1), (gx.MeanFlow(), 4)])
+@pytest.mark.slow
 def test_modes_get_their_weights_by_default(key, method, size):
     rng = np.random.default_rng(0)
     x = rng.normal(0, 0.4, (20_000, size)) + 4 * (rng.random((20_000, 1)) < 0.25)

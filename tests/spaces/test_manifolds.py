@@ -122,6 +122,7 @@ def test_a_manifold_of_ones_own_in_a_curved_chart():
     np.testing.assert_allclose(flow.log_prob(x), stats.norm.logpdf(np.log(x), 1), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_degrees_across_the_seam_under_labels_and_guidance(key, tmp_path):
     labels = np.arange(6000) % 2
     degrees = np.degrees(np.random.default_rng(0).vonmises(np.pi * labels, 8)) % 360
@@ -139,6 +140,7 @@ def test_degrees_across_the_seam_under_labels_and_guidance(key, tmp_path):
     assert np.mean(np.abs(samples - 180) < 90) == pytest.approx(0.5, abs=0.08)
 
 
+@pytest.mark.slow
 def test_rotations_are_learnt_with_respect_to_their_volume(key):
     quaternions = stats.vonmises_fisher([0, 1, 0, 0], 20)  # around a half turn
     q = quaternions.rvs(6300, random_state=0)
@@ -153,6 +155,7 @@ def test_rotations_are_learnt_with_respect_to_their_volume(key):
 
 
 @pytest.mark.parametrize("method", [gx.IMM(), gx.MeanFlow()])
+@pytest.mark.slow
 def test_flow_maps_on_a_sphere(key, method):
     x = stats.vonmises_fisher([0, 0, 1], 10).rvs(5000, random_state=0)
     model = train(x, space=gx.Sphere(), method=method, steps=800)
@@ -168,6 +171,7 @@ def test_couplings_pair_across_the_seam(key, coupling):
     np.testing.assert_allclose(paired, [3.1, -1])
 
 
+@pytest.mark.slow
 def test_a_dict_with_bounds_and_an_angle_given_a_dict(key, tmp_path):
     rng = np.random.default_rng(0)
     shift, hour = rng.normal(size=6500), rng.uniform(0, 24, 6500)
@@ -198,6 +202,7 @@ def test_a_dict_with_bounds_and_an_angle_given_a_dict(key, tmp_path):
 
 
 @pytest.mark.parametrize("space", [gx.Real(), gx.Sphere()])
+@pytest.mark.slow
 def test_fine_detail_is_resolved_and_normalised(key, space):
     rng = np.random.default_rng(0)
     size, spread = 2 + isinstance(space, gx.Sphere), 0.004

@@ -29,11 +29,13 @@ def test_the_guess_follows_the_data(x, kind):
     assert type(guess(x)) is kind
 
 
+@pytest.mark.slow
 def test_a_series_keeps_its_correlation(key):
     x = np.asarray(train(SERIES, steps=20).sample(key, 500))
     assert np.mean(x[:, 1:] * x[:, :-1]) / x.var() == pytest.approx(0.9, abs=0.02)
 
 
+@pytest.mark.slow
 def test_a_sets_density_ignores_the_order_of_its_points(key):
     clouds = 3 * RNG.normal(size=(3000, 1, 2)) + RNG.normal(size=(3000, 6, 2))
     flow = train(clouds, space=gx.Set(), steps=300)
@@ -46,6 +48,7 @@ def test_a_sets_density_ignores_the_order_of_its_points(key):
     )
 
 
+@pytest.mark.slow
 def test_sets_of_any_size_as_conditions(key):
     theta = RNG.normal(size=6000)
     trials = theta[:, None] + RNG.normal(size=(6000, 12))
@@ -72,6 +75,7 @@ def test_sets_of_any_size_as_conditions(key):
         ((gx.datasets.digits()[0] > 99).astype(np.uint8), {0, 1}),
     ],
 )
+@pytest.mark.slow
 def test_images_keep_to_their_range_and_levels(key, images, values):
     net = gx.PatchMixer((8, 8), 4, 1, times=2, key=key)
     samples = np.asarray(train(images, net=net, method=gx.IMM(), steps=1).sample(key, 100))

@@ -111,6 +111,7 @@ def test_imputing_fills_every_gap_and_changes_nothing_else(table, key):
     assert filled["sparse"].std() == pytest.approx(2, abs=0.3)
 
 
+@pytest.mark.slow
 def test_unrelated_columns_do_not_break_a_dependence_and_no_row_is_kept(key, tmp_path):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({f"c{i}": rng.choice(list("abcdef"), 3000) for i in range(8)})
@@ -123,6 +124,7 @@ def test_unrelated_columns_do_not_break_a_dependence_and_no_row_is_kept(key, tmp
     assert max(max(a.shape) for a in jax.tree.leaves(model) if getattr(a, "ndim", 0)) < 1000
 
 
+@pytest.mark.slow
 def test_a_relation_holds_with_polars_and_after_further_training(key):
     rng = np.random.default_rng(0)
     birth, age = rng.integers(1800, 1950, 600), rng.integers(90, size=600)
@@ -150,12 +152,14 @@ def test_categories_alone_sum_to_one_and_match_their_samples(key):
     np.testing.assert_allclose(shares, probabilities, atol=0.005)
 
 
+@pytest.mark.slow
 def test_categories_follow_a_given_number(key):
     model = train(make_frame(2000, 0)[["kind", "size"]], given=["size"], steps=300)
     samples = model.sample(key, 1000, cond={"size": [0.0, 5.0]})
     assert np.mean((samples.kind == "big") == (samples["size"] == 5)) > 0.97
 
 
+@pytest.mark.slow
 def test_given_text_and_bounds(key):
     frame = make_frame(1000, 0)[["kind", "size", "count"]].assign(size=lambda f: f["size"].abs())
     model = train(frame, given="kind", bounds={"size": (0, None), "count": (0, None)}, steps=300)
@@ -206,6 +210,7 @@ def test_a_modelled_column_cannot_be_set(key):
         table.sample(key, cond={"a": "x", "b": "y"})
 
 
+@pytest.mark.slow
 def test_a_category_given_many_numbers_follows_bayes_rule_from_the_start(key):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(rng.normal(size=(1200, 12))).add_prefix("x")
