@@ -15,10 +15,10 @@ nav:
       - Few-step sampling: few-step.md
       - Paths and couplings: transport.md
       - Tables and commands: tables.md
-      - Your own net and loss: your-own.md
       - The Trainer: training.md
       - GPUs and several devices: devices.md
       - Files and export: files.md
+  - Extending gxflow: extending.md
   - API: api.md
   - Troubleshooting: troubleshooting.md
   - From other libraries: names.md
@@ -28,6 +28,11 @@ validation:
     anchors: warn
 markdown_extensions:
   - pymdownx.superfences
+  - pymdownx.arithmatex:
+      generic: true
+extra_javascript:
+  - https://cdnjs.cloudflare.com/ajax/libs/mathjax/3.2.2/es5/tex-chtml.min.js
+exclude_docs: "*.py"
 plugins:
   - search
   - mkdocstrings:

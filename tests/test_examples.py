@@ -20,6 +20,17 @@ pytestmark = pytest.mark.examples
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^( *)```(python|sh)\n(.*?)^\1```", re.DOTALL | re.MULTILINE)
 PRELUDE = "import equinox as eqx, jax, jax.numpy as jnp, optax, gxflow as gx\n"
+# The manual shows full runs, which these defaults shorten.
+SHORTENED = """
+from functools import partial
+import gxflow as gx
+gx.train = partial(gx.train, steps=200)
+gx.train_sampler = partial(gx.train_sampler, particles=1024, moves=4, steps=300)
+gx.plot.globe = partial(gx.plot.globe, resolution=30)
+gx.datasets.mnist = gx.datasets.digits
+for name in ("distill", "distill_density", "reflow"):
+    setattr(gx, name, partial(getattr(gx, name), n=5000, steps=200))
+"""
 PAGES = [
     path
     for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
@@ -51,7 +62,7 @@ def run(code):
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda path: path.name)
 def test_page(page):
-    assert run("".join(script(page))) == 0
+    assert run(SHORTENED + "".join(script(page))) == 0
 
 
 def test_docstrings():
