@@ -43,6 +43,7 @@ from .models.parameterizations import Parameterization as Parameterization
 from .models.version_1 import OnePassDensity as OnePassDensity
 from .nn.joint import JointNet as JointNet
 from .nn.mixer import PatchMixer as PatchMixer
+from .nn.mixer import ShiftMixer as ShiftMixer
 from .nn.resnet import TimeDependentResNet as TimeDependentResNet
 from .nn.sets import DeepSet as DeepSet
 from .nn.summaries import SetSummary as SetSummary

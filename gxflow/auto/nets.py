@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._core.checks import Shape
-from ..nn.mixer import PatchMixer
+from ..nn.mixer import PatchMixer, ShiftMixer
 from ..nn.resnet import TimeDependentResNet
 from ..nn.sets import DeepSet
 from ..nn.transformer import Transformer
@@ -30,7 +30,7 @@ def _(space: Image, plan: Plan, told: Space | None, *, shape: Shape, **shapes: A
     sizes = shape, plan.width, plan.blocks
     options: dict = shapes | {"compute_dtype": plan.compute_dtype}
     if plan.image_net == "mixer":
-        return PatchMixer(*sizes, **options)
+        return (PatchMixer if plan.version == 1 else ShiftMixer)(*sizes, **options)
     side, is_large = max(shape[:2]), plan.compute_dtype is not None
     options |= {"cond_space": told, "dropout": 0.1 * is_large}
     if plan.image_net == "dit":

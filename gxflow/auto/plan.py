@@ -76,16 +76,13 @@ def _for_space(space: Space, problem: Problem, method: Method) -> Plan:
 @_for_space.register
 def _(space: Image, problem: Problem, method: Method) -> Plan:
     rows, shape, told = problem.rows, problem.parts.shape, problem.read_directly
-    steps, channels = (
-        min(60 * math.sqrt(rows), 15_000) * max(rows / 1e5, 1) ** 0.5,
-        math.prod(shape[2:]),
-    )
+    longest = 15_000 if is_accelerated() else 8500  # on two cores, a quarter of an hour at most
+    steps = min(60 * math.sqrt(rows), longest) * max(rows / 1e5, 1) ** 0.5
+    channels = math.prod(shape[2:])
     net = "unet" if isinstance(told, Image) else "mixer" if told is None else "dit"
     if not is_accelerated():
-        width, blocks = (16, 1) if net == "unet" else (64, 3)
-        return Plan(
-            rounded(steps), 32 if net == "unet" else 128, width, blocks, 0.01, 0.003, image_net=net
-        )
+        sizes = (32, 16, 1) if net == "unet" else (128, 64, 3)
+        return Plan(rounded(steps), *sizes, 0.015 if net == "mixer" else 0.01, 0.003, image_net=net)
     numbers = rows * math.prod(shape)
     if net == "mixer" and numbers <= _SMALL_IMAGES:
         return Plan(rounded(steps / 2), 512, 192, 5, 0.005, 0.001, "bfloat16")

@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -25,6 +26,11 @@ def with_channels(x: Array, extra: Array | None) -> Float[Array, "height width c
 def padded(x: Array, multiple: int) -> Array:
     """With zeros beyond the far edges, so that every axis but the last is such a multiple."""
     return jnp.pad(x, [(0, -n % multiple) for n in x.shape[:-1]] + [(0, 0)])
+
+
+def shifted(x: Array, by: tuple[int, int]) -> Array:
+    """An image moved down and to the right, with zeros where it came from."""
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), [*((n, -n, 0) for n in by), (0, 0, 0)])
 
 
 def patches(x: Array, side: int) -> Array:

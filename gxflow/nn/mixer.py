@@ -1,8 +1,9 @@
-"""A patch network for images."""
+"""Patch networks for images, which are all matrix products."""
 
+import abc
 import itertools
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -21,9 +22,10 @@ _SUMMARY = 8  # the whole-image path reads and writes one in this many of a patc
 _TEMPLATE = 16  # channels of each patch that the context writes
 _MOST_PATCHES = 64
 
+Patches = Float[Array, "patches width"]
 
-@register
-class MixerBlock(eqx.Module):
+
+class AbstractMixerBlock(eqx.Module):
     """Two residual updates: one from a summary of the whole image, one within each patch."""
 
     gather: Dense
@@ -35,7 +37,7 @@ class MixerBlock(eqx.Module):
     up: Dense
     down: Dense
 
-    def __init__(self, patches: int, width: int, *, key: PRNGKeyArray) -> None:
+    def __init__(self, patches: int, width: int, hidden: int, *, key: PRNGKeyArray) -> None:
         keys, summary = jax.random.split(key, 6), math.ceil(width / _SUMMARY)
         self.gather = Dense(width, summary, key=keys[0])
         self.whole_up = Dense(patches * summary, 2 * width, key=keys[1])
@@ -43,42 +45,55 @@ class MixerBlock(eqx.Module):
         self.whole_down = Dense(2 * width, patches * summary, key=keys[2])
         self.scatter = Dense(summary, width, key=keys[3], gain=0.3)
         self.modulation = Dense(width, 2 * width, key=key, gain=0.0)
-        self.up = Dense(width, 2 * width, key=keys[4])
-        self.down = Dense(2 * width, width, key=keys[5], gain=0.5)
+        self.up = Dense(width, hidden, key=keys[4])
+        self.down = Dense(hidden, width, key=keys[5], gain=0.5)
 
-    def __call__(self, h: Float[Array, "patches width"], bias: Array, modulation: Array) -> Array:
+    def __call__(self, h: Patches, bias: Array, modulation: Array, grid: Shape) -> Patches:
         """`bias` and `modulation` are the outputs of `whole_context` and `modulation`."""
         whole = self.whole_up(self.gather(normalize(h)).ravel()) + bias
         h += self.scatter(self.whole_down(jax.nn.silu(whole)).reshape(len(h), -1))
         scale, shift = jnp.split(modulation, 2)
-        return h + self.down(jax.nn.silu(self.up(normalize(h) * (1 + scale) + shift)))
+        return h + self.down(self.hidden(normalize(h) * (1 + scale) + shift, grid))
+
+    @abc.abstractmethod
+    def hidden(self, h: Patches, grid: Shape) -> Array:
+        """The hidden layer of each patch, of which there are `grid` rows and columns."""
 
 
 @register
-class PatchMixer(Net):
-    """An image net in the style of MLP-Mixer (Tolstikhin et al. 2021). A new net outputs zero.
+class MixerBlock(AbstractMixerBlock):
+    """Each patch is worked alone."""
 
-    It is all matrix products. Patches meet through a narrow path that sees the whole image,
-    which learns much faster on a CPU than attention does.
+    def __init__(self, patches: int, width: int, *, key: PRNGKeyArray) -> None:
+        super().__init__(patches, width, 2 * width, key=key)
 
-    Args:
-        shape: `(height, width)` or `(height, width, channels)`. Sides are padded inside the net.
-        width: The channels of each patch.
-        blocks: The number of blocks.
-        patch: The side of a patch. By default, the smallest that gives at most 64 patches.
-        cond_shape: The shape of a real condition.
-        classes: The number of labels, in place of `cond_shape`.
-        times: 1 for a field, `net(t, x, cond)`; 2 for a flow map, `net(t, x, cond, t_to)`.
-        frequencies: The number of Fourier frequencies for each time.
-        compute_dtype: A type such as `jnp.bfloat16` for the blocks. Weights and times
-            stay in float32.
-        key: Draws the initial weights.
+    def hidden(self, h: Patches, grid: Shape) -> Array:
+        return jax.nn.silu(self.up(h))
 
-    Example:
-        ```python
-        net = gx.PatchMixer(shape=(28, 28), classes=10, key=jax.random.key(0))
-        velocity = net(0.5, jnp.ones((28, 28)), 7)
-        ```
+
+@register
+class ShiftBlock(AbstractMixerBlock):
+    """A gated layer, half of whose channels come from a patch's four neighbours."""
+
+    gate: Dense
+
+    def __init__(self, patches: int, width: int, *, key: PRNGKeyArray) -> None:
+        key, gate_key = jax.random.split(key)
+        super().__init__(patches, width, width, key=key)
+        self.gate = Dense(width, width, key=gate_key)
+
+    def hidden(self, h: Patches, grid: Shape) -> Array:
+        share = math.ceil(h.shape[1] / 8)
+        *moving, staying = jnp.split(h.reshape(*grid, -1), [share * i for i in range(1, 5)], -1)
+        moved = map(images.shifted, moving, [(0, 1), (0, -1), (1, 0), (-1, 0)])
+        h = jnp.concatenate([*moved, staying], -1).reshape(h.shape)
+        return self.up(h) * jax.nn.silu(self.gate(h))
+
+
+class AbstractMixer(Net):
+    """Patches meet through a narrow path that sees the whole image. A new net outputs zero.
+
+    On a CPU, that learns much faster than attention does.
     """
 
     context: Context
@@ -86,12 +101,15 @@ class PatchMixer(Net):
     positions: Float[Array, "patches width"]
     template: Dense
     paint: Dense
-    blocks: tuple[MixerBlock, ...]
+    blocks: tuple[AbstractMixerBlock, ...]
     last_scale: Dense
     last: Dense
     gain: Dense
     patch: int = eqx.field(static=True)
     compute_dtype: str | None = eqx.field(static=True)
+    block: ClassVar[type[MixerBlock | ShiftBlock]]
+    #: How many numbers the last layer gives for each pixel.
+    outputs: ClassVar[int]
 
     def __init__(
         self,
@@ -127,9 +145,9 @@ class PatchMixer(Net):
         self.positions = normal(position_key, (patches, width), 0.5)
         self.template = Dense(width, patches * _TEMPLATE, key=key, gain=0.0)
         self.paint = Dense(_TEMPLATE, width, key=paint_key)
-        self.blocks = tuple(MixerBlock(patches, width, key=k) for k in keys)
+        self.blocks = tuple(self.block(patches, width, key=k) for k in keys)
         self.last_scale = Dense(width, width, key=key, gain=0.0)
-        self.last = Dense(width, values, key=key, gain=0.0)
+        self.last = Dense(width, self.outputs * values, key=key, gain=0.0)
         self.gain = Dense(width, values, key=key, gain=0.0)
 
     def __call__(
@@ -151,10 +169,57 @@ class PatchMixer(Net):
         # A template made from the context alone gives each patch the look of its label.
         h += self.paint(template.reshape(len(h), _TEMPLATE))
         for block, bias, modulation in zip(self.blocks, read[::2], read[1::2], strict=True):
-            h = block(h, bias, modulation)
-        out = self.last(normalize(h) * (1 + last_scale))
+            h = block(h, bias, modulation, grid.shape[:2])
+        out = self.pixels(self.last(normalize(h) * (1 + last_scale)), patches)
         out += self.gain(precise_context) * patches
         return images.from_patches(out.reshape(grid.shape), self.patch, self.shape)
+
+    @abc.abstractmethod
+    def pixels(self, last: Array, patches: Array) -> Array:
+        """The output for each patch, from the last layer's and the input."""
+
+
+@register
+class PatchMixer(AbstractMixer):
+    """An MLP-Mixer (Tolstikhin et al. 2021). It takes the arguments of `ShiftMixer`."""
+
+    block, outputs = MixerBlock, 1
+
+    def pixels(self, last: Array, patches: Array) -> Array:
+        return last
+
+
+@register
+class ShiftMixer(AbstractMixer):
+    """A mixer whose patches also read their neighbours, by a spatial shift (Yu et al. 2022).
+
+    It gives each pixel a gain as well as an offset, so it can cancel the noise on a flat area.
+
+    Args:
+        shape: `(height, width)` or `(height, width, channels)`. Sides are padded inside the net.
+        width: The channels of each patch.
+        blocks: The number of blocks.
+        patch: The side of a patch. By default, the smallest that gives at most 64 patches.
+        cond_shape: The shape of a real condition.
+        classes: The number of labels, in place of `cond_shape`.
+        times: 1 for a field, `net(t, x, cond)`; 2 for a flow map, `net(t, x, cond, t_to)`.
+        frequencies: The number of Fourier frequencies for each time.
+        compute_dtype: A type such as `jnp.bfloat16` for the blocks. Weights and times
+            stay in float32.
+        key: Draws the initial weights.
+
+    Example:
+        ```python
+        net = gx.ShiftMixer(shape=(28, 28), classes=10, key=jax.random.key(0))
+        velocity = net(0.5, jnp.ones((28, 28)), 7)
+        ```
+    """
+
+    block, outputs = ShiftBlock, 2
+
+    def pixels(self, last: Array, patches: Array) -> Array:
+        offset, gain = jnp.split(last, 2, -1)
+        return offset + gain * patches
 
 
 def _default_patch(shape: Shape) -> int:

@@ -116,14 +116,14 @@ class IMM(FlowMapMethod):
 
     Attributes:
         group_size: The samples that share their times. It must divide the batch size.
-        decrement: Chooses the later time.
+        decrement: Chooses the later time. By default `TimeDecrement()`, or for images one of 0.03.
         matching: The kernel and weighting. By default `SmoothMatching()`, or for images
             `RobustMatching()`.
         path: For `train`, the new model's path.
         parameterization: For `train`, the new model's parameterisation.
         start: For `train`, the new model's earliest time.
         central: The share of time pairs drawn near the middle of the path and not uniformly.
-            By default 0, or 2/3 for images.
+            By default 0, or 0.9 for images.
         pool: Average each path's end over the batch, as in `FlowMatching`.
         time_distribution: Where the pairs of times come from, in place of `central`.
         guidance: A scale of classifier-free guidance to train in, which then costs no second pass.
@@ -139,7 +139,7 @@ class IMM(FlowMapMethod):
     """
 
     group_size: int = 4
-    decrement: Decrement = eqx.field(default_factory=TimeDecrement)
+    decrement: Decrement | None = None
     matching: Matching | None = None
     path: Path | None = None
     parameterization: Parameterization | None = None
@@ -192,7 +192,8 @@ class IMM(FlowMapMethod):
     ) -> Array:
         """The loss for given times, one pair for each group. A jump of no length adds nothing."""
         field, manifold, size = model.field, model.manifold, math.prod(model.shape)
-        path, later = on_manifold(model.path, manifold), self.decrement(model.path, t, t_to)
+        decrement, matching = self._choices(model)
+        path, later = on_manifold(model.path, manifold), decrement(model.path, t, t_to)
         each_t, each_later, each_to = (jnp.repeat(v, self.group_size) for v in (t, later, t_to))
         xt = path.sample(each_t, ends.x0, ends.x1)
         ends = pooled_ends(path, manifold, each_t, ends) if pool else ends
@@ -209,11 +210,13 @@ class IMM(FlowMapMethod):
 
         moves = later > t
         out = jnp.abs(field.parameterization.coefficients(path, t, t_to)[1])
-        matching = self.matching or (
-            RobustMatching() if isinstance(model.space, Image) else SmoothMatching()
-        )
         gap, out = (jnp.where(moves, jnp.maximum(v, 1e-7), 1) for v in (later - t, out))
         length, weight = matching.scales(path, t, gap, out, size)
         a, b = (manifold.embed(v).reshape(len(t), self.group_size, -1) for v in (landed, target))
         a, b = a / length[:, None, None], b / length[:, None, None]
         return jnp.mean(jnp.where(moves, weight, 0) * group_mmd(a, b, matching.kernel))
+
+    def _choices(self, model: FlowMap) -> tuple[Decrement, Matching]:
+        if isinstance(model.space, Image):
+            return self.decrement or TimeDecrement(0.03), self.matching or RobustMatching()
+        return self.decrement or TimeDecrement(), self.matching or SmoothMatching()

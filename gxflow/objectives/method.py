@@ -166,7 +166,7 @@ class FlowMapMethod(Method):
 
     def jumps(self, key: PRNGKeyArray, n: int, model: FlowMap) -> tuple[Times, Times]:
         """Times to jump from and to, none before the model's start."""
-        central = 2 / 3 * isinstance(model.space, Image) if self.central is None else self.central
+        central = 0.9 * isinstance(model.space, Image) if self.central is None else self.central
         default = (
             MixedTimes(UniformTimes(), LogitNormalTimes(), central) if central else UniformTimes()
         )

@@ -10,7 +10,7 @@ import gxflow as gx
 
 NETS = {
     "resnet": lambda **options: gx.TimeDependentResNet((2,), 8, 8, 1, cond_shape=(3,), **options),
-    "mixer": lambda **options: gx.PatchMixer((2, 4), 4, 1, patch=2, classes=3, **options),
+    "mixer": lambda **options: gx.ShiftMixer((2, 4), 4, 1, patch=2, classes=3, **options),
 }
 MODELS = {"flow": (gx.ContinuousNormalizingFlow, 1), "map": (gx.FlowMap, 2)}
 
