@@ -31,8 +31,9 @@ from .run import Run
 from .scan import LONGEST_SCAN, STREAK_LIMIT
 from .signals import deferred_signals, is_preempted
 
-# Long enough to hide Python's share of the time, short enough to answer Ctrl-C.
-_SCAN_SECONDS = 0.25
+# Short enough to answer Ctrl-C. On a CPU each scan maps its working memory afresh, which for an
+# image net takes half as long as a step.
+_SCAN_SECONDS = 1.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
