@@ -116,7 +116,8 @@ class IMM(FlowMapMethod):
 
     Attributes:
         group_size: The samples that share their times. It must divide the batch size.
-        decrement: Chooses the later time. By default `TimeDecrement()`, or for images one of 0.03.
+        decrement: Chooses the later time. By default `TimeDecrement()`, with a gap of 0.003 for an
+            image net of ours that computes in float32.
         matching: The kernel and weighting. By default `SmoothMatching()`, or for images
             `RobustMatching()`.
         path: For `train`, the new model's path.
@@ -217,6 +218,9 @@ class IMM(FlowMapMethod):
         return jnp.mean(jnp.where(moves, weight, 0) * group_mmd(a, b, matching.kernel))
 
     def _choices(self, model: FlowMap) -> tuple[Decrement, Matching]:
-        if isinstance(model.space, Image):
-            return self.decrement or TimeDecrement(0.03), self.matching or RobustMatching()
-        return self.decrement or TimeDecrement(), self.matching or SmoothMatching()
+        if not isinstance(model.space, Image):
+            return self.decrement or TimeDecrement(), self.matching or SmoothMatching()
+        # Each gap is an Euler step, which shrinks an image's widest components the most.
+        is_precise = getattr(model.field.net, "compute_dtype", "unknown") is None
+        default = TimeDecrement(0.003) if is_precise else TimeDecrement()
+        return self.decrement or default, self.matching or RobustMatching()
