@@ -17,10 +17,11 @@ def run(options):
         gx.train, *gx.datasets.mnist(path), key=key, method=gx.IMM(), progress=False
     )
     labels = np.arange(10_000) % 10
-    for steps in (1, 2, 4):
-        result = score(np.asarray(model.sample(key, cond=labels, steps=steps)), labels)
+    for steps, guidance in (1, 1), (2, 1), (4, 1), (2, 1.2):
+        samples = model.sample(key, cond=labels, steps=steps, guidance=guidance)
+        result = score(np.asarray(samples), labels)
         yield Row(
-            f"IMM, {steps}-step samples",
+            f"IMM, {steps}-step samples" + f", guidance {guidance}" * (guidance > 1),
             seconds,
             f"distance {result['frechet']}; labels {result['accuracy']:.1%}",
         )

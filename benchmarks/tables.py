@@ -1,5 +1,10 @@
 """Held-out NLL on real tables, with the same dequantised numbers for every model."""
 
+import os
+import subprocess
+import sys
+import tempfile
+
 import jax
 import numpy as np
 import pandas as pd
@@ -10,6 +15,13 @@ import gxflow as gx
 from .measure import Row, timed
 
 SPLITS = 10
+ALONE = """
+import sys, time, jax, numpy as np
+from gxflow import train
+x, key, started = np.load(sys.argv[1]), jax.random.key(0), time.perf_counter()
+train(x, key=key, progress=False)
+print(time.perf_counter() - started)
+"""
 
 
 def magic(folder):
@@ -65,7 +77,22 @@ def compare(name, splits):
         yield Row(f"{name}, later splits", np.mean(later), "", "zuko", theirs)
 
 
+def in_a_later_process(name, x):
+    """A first `train` that finds its programs in JAX's persistent cache."""
+    from .peers import Spline
+
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(f"{folder}/x.npy", x)
+        cache = {"JAX_COMPILATION_CACHE_DIR": folder}
+        env = os.environ | cache | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+        command = [sys.executable, "-c", ALONE, f"{folder}/x.npy"]
+        _, ours = (float(subprocess.check_output(command, env=env)) for _ in range(2))
+    theirs = timed(Spline(x).fit_with_early_stopping)[1]
+    return Row(f"{name}, from JAX's cache", ours, "", "zuko", theirs)
+
+
 def run(options):
     yield from compare("MAGIC", [magic(options.data / "tables")])
     for name, x in small_tables(options.data / "tables").items():
         yield from compare(name, [split(x, seed) for seed in range(SPLITS)])
+        yield in_a_later_process(name, split(x, 0)[0])

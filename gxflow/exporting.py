@@ -42,11 +42,13 @@ def export_sampler(
         ```
     """
 
+    model = _exportable(model)
+
     def sample(key: jax.Array, cond: Any = None) -> Any:
         draw = model.sample_and_log_prob if with_log_prob else model.sample
         return draw(_from_raw(key), cond=cond, **options)
 
-    return _export(jax.vmap(sample), _exportable(model), [_RAW_KEY], [], platforms)
+    return _export(jax.vmap(sample), model, [_RAW_KEY], [], platforms)
 
 
 def export_log_prob(
@@ -70,6 +72,8 @@ def export_log_prob(
 
 
 def _exportable(model: Any) -> Any:
+    """A `FrameModel` exports its model of dicts."""
+    model = getattr(model, "model", model)
     if not isinstance(model, GenerativeModel):
         raise TypeError(f"Only flows and flow maps can be exported, not a {type(model).__name__}.")
     return model

@@ -1,8 +1,10 @@
 """Training a new model on a trained flow's own samples."""
 
+import functools
 import itertools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -13,6 +15,7 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 from .._core.calls import checked_condition
 from .._core.checks import as_key, check_count
 from ..couplings import Paired
+from ..models.base import replaced
 from ..models.cnf import ContinuousNormalizingFlow
 from ..models.distilled import DistilledDensity
 from ..models.flow_map import FlowMap
@@ -30,6 +33,19 @@ _HELD_OUT, _APART = 2000, 0.02
 _BLURS = (*[0.0] * 26, 0.05, 0.1, 0.2, 0.5, 1.5, 5.0)
 
 
+def _also_of_frames[F: Callable](refit: F) -> F:
+    """Lets a function from flows to models take a `FrameModel`, and give one back."""
+
+    @functools.wraps(refit)
+    def wrapper(flow: Any, **options: Any) -> Any:
+        if not hasattr(flow, "choices"):  # naming the class would import pandas
+            return refit(flow, **options)
+        return replaced(flow, model=refit(flow.model, **options))
+
+    return cast(F, wrapper)
+
+
+@_also_of_frames
 def reflow(
     flow: ContinuousNormalizingFlow,
     *,
@@ -41,7 +57,7 @@ def reflow(
     """Straighten a flow by matching it to its own source-sample pairs (Liu et al. 2023).
 
     Args:
-        flow: A trained flow.
+        flow: A trained flow, or a `FrameModel` of one.
         key: The randomness.
         n: The number of pairs.
         cond: For a conditional flow, conditions to use in turn, such as the training ones.
@@ -53,6 +69,7 @@ def reflow(
     return train(x1, cond, key=train_key, method=method, model=flow, source=x0, **options)
 
 
+@_also_of_frames
 def distill(
     flow: ContinuousNormalizingFlow,
     *,

@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -29,3 +30,14 @@ def test_a_distilled_density_is_as_close_as_it_says(key, tmp_path):
     with pytest.warns(RuntimeWarning, match="1 of 2 rows"):
         bad = fast.log_prob([[-1, 1], [np.nan, 1]], cond=0)
     np.testing.assert_array_equal(bad, [-np.inf, np.nan])
+
+
+@pytest.mark.slow
+def test_a_frame_model_is_refitted_and_exported_through_its_model_of_dicts(key):
+    frame = pd.DataFrame({"mean": np.random.default_rng(0).normal(5, 2, 300)})
+    options = {"key": key, "steps": 1, "progress": False}
+    model = gx.train(frame, np.linspace(0, 1, 300), **options)
+    straight = gx.reflow(model, cond=[0.2, 0.5, 0.8], n=300, **options)
+    assert straight.sample(key, 2000, cond=0.5)["mean"].mean() == pytest.approx(5, abs=0.5)
+    drawn = gx.export_sampler(straight).call(np.zeros((3, 2), "uint32"), np.full(3, 0.5, "f4"))
+    assert drawn["mean"].shape == (3,)

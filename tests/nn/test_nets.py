@@ -19,7 +19,7 @@ def test_half_precision_nets_keep_times_and_weights_in_float32(key):
 
 @pytest.mark.parametrize("shape", [(8, 8), (28, 28), (13, 21, 3), (32, 32, 3)])
 def test_patches_go_back_where_they_came_from(key, shape):
-    net = gx.PatchMixer(shape, 8, 1, key=key)
+    net = gx.ShiftMixer(shape, 2, 1, key=key)
     net = jax.tree.map_with_path(lambda p, a: a + (jax.tree_util.keystr(p) == ".gain.bias"), net)
     x = jax.random.normal(key, shape)
     np.testing.assert_allclose(net(0.5, x), x)
@@ -90,3 +90,9 @@ def test_padded_tokens_dropout_and_remat_under_a_jvp(make, key):
     assert min(np.abs(first - other).max(), np.abs(first - dropped).max()) > 1e-4
     with pytest.raises(ValueError, match=r"condition of shape \(3, 2\), not \(2, 2\)"):
         plain(0.5, x, tokens[:2], 1.0)
+
+
+def test_a_shift_block_reads_the_four_neighbouring_patches_alone(key):
+    block = gx.ShiftMixer((6, 8), 16, 1, patch=2, key=key).blocks[0]
+    slopes = jax.jit(jax.grad(lambda h: block.hidden(h, (3, 4))[5].sum()))(jnp.ones((12, 16)))
+    assert np.flatnonzero(np.abs(slopes).sum(1)).tolist() == [1, 4, 5, 6, 9]
