@@ -21,7 +21,7 @@ from .ends import Ends, draw_ends, encoded, has_independent_noise, whitened
 from .guidance import guided_ends
 from .method import Batch, FlowMapMethod, Loss
 from .stable_targets import pooled_ends
-from .times import TimeDistribution
+from .times import MixedTimes, ShortJumps, TimeDistribution, central_times
 
 _PAPER_START = 0.006
 
@@ -124,7 +124,7 @@ class IMM(FlowMapMethod):
         parameterization: For `train`, the new model's parameterisation.
         start: For `train`, the new model's earliest time.
         central: The share of time pairs drawn near the middle of the path and not uniformly.
-            By default 0, or 0.9 for images.
+            By default 0. For images it is 0.85, beside some very short jumps.
         pool: Average each path's end over the batch, as in `FlowMatching`.
         time_distribution: Where the pairs of times come from, in place of `central`.
         guidance: A scale of classifier-free guidance to train in, which then costs no second pass.
@@ -151,6 +151,7 @@ class IMM(FlowMapMethod):
     guidance: float = 1.0
     end: float = 1.0
     exact_target: bool = False
+    image_times = MixedTimes(central_times(0.85), ShortJumps(), 0.15)
 
     @staticmethod
     def paper(path: Path | None = None, *, k: int = 12, a: int = 1, b: float = 4.0) -> "IMM":

@@ -65,7 +65,7 @@ class MeanFlow(FlowMapMethod):
         path: For `train`, the new model's path.
         parameterization: For `train`, the new model's parameterisation.
         central: The share of time pairs drawn near the middle of the path and not uniformly.
-            By default 0, or 0.9 for images.
+            By default 0, or 2/3 for images.
         pool: Average each path's velocity over the batch, as in `FlowMatching`.
         time_distribution: Where the pairs of times come from, in place of `central`.
         guidance: A scale of classifier-free guidance to train in, which then costs no second pass.

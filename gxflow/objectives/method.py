@@ -21,7 +21,7 @@ from ..paths import ConditionalOptimalTransport, Path
 from ..spaces.base import Space
 from ..spaces.structured import Image
 from ..spaces.transforms import Transform
-from .times import LogitNormalTimes, MixedTimes, TimeDistribution, Times, UniformTimes
+from .times import TimeDistribution, Times, central_times
 
 Batch = dict[str, Any]
 Loss = tuple[Float[Array, ""], dict[str, Float[Array, ""]]]
@@ -149,6 +149,8 @@ class FlowMapMethod(Method):
     parameterization: eqx.AbstractVar[Parameterization | None]
     central: eqx.AbstractVar[float | None]
     time_distribution: eqx.AbstractVar[TimeDistribution | None]
+    #: The default for images.
+    image_times: ClassVar[TimeDistribution] = central_times(2 / 3)
     times = 2
     start = 0.0
     end = 1.0
@@ -166,10 +168,8 @@ class FlowMapMethod(Method):
 
     def jumps(self, key: PRNGKeyArray, n: int, model: FlowMap) -> tuple[Times, Times]:
         """Times to jump from and to, none before the model's start."""
-        central = 0.9 * isinstance(model.space, Image) if self.central is None else self.central
-        default = (
-            MixedTimes(UniformTimes(), LogitNormalTimes(), central) if central else UniformTimes()
-        )
+        is_default_image = isinstance(model.space, Image) and self.central is None
+        default = self.image_times if is_default_image else central_times(self.central or 0)
         t, t_to = (self.time_distribution or default).sample_jumps(key, n)
         span = self.end - model.start
         return model.start + span * t, model.start + span * t_to

@@ -65,3 +65,21 @@ class MixedTimes(TimeDistribution):
         is_second = jax.random.bernoulli(choice, self.share, (n,))
         pairs = self.second.sample_jumps(second, n), self.first.sample_jumps(first, n)
         return jax.tree.map(lambda a, b: jnp.where(is_second, a, b), *pairs)
+
+
+class ShortJumps(TimeDistribution):
+    """Jumps so short that they train the instantaneous field, from times crowded to the data."""
+
+    length: float = 0.003
+
+    def sample(self, key: PRNGKeyArray, n: int) -> Times:
+        return UniformTimes(2).sample(key, n)
+
+    def sample_jumps(self, key: PRNGKeyArray, n: int) -> tuple[Times, Times]:
+        t = self.sample(key, n)
+        return t, jnp.minimum(t + self.length, 1)
+
+
+def central_times(share: float) -> TimeDistribution:
+    """Uniform, but for a `share` that lies near the middle of the path."""
+    return MixedTimes(UniformTimes(), LogitNormalTimes(), share) if share else UniformTimes()
