@@ -42,7 +42,7 @@ class Coupling(eqx.Module):
                 "and any conditions need one row for each sample."
             )
         paired = _pair(self, key, x0, x1, cond)
-        if is_concrete(paired) and np.isnan(paired).any():
+        if is_concrete(paired) and np.isnan(np.asarray(paired)).any():
             raise ValueError(
                 f"{type(self).__name__} found no pairs: the batch holds NaN or infinity, or "
                 "Sinkhorn did not converge and needs a larger `epsilon` or `max_iterations`."

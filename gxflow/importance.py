@@ -94,7 +94,7 @@ def importance_sample(
         x, *_summarised(jnp.where(jnp.isnan(log_q), -jnp.inf, log_p - log_q))
     )
     if is_concrete(result.ess) and (
-        np.isinf(result.log_z_error) or (result.pareto_k > _HEAVY_TAIL and result.ess < 0.5)
+        math.isinf(result.log_z_error) or (result.pareto_k > _HEAVY_TAIL and result.ess < 0.5)
     ):
         warnings.warn(
             f"Few samples hold the weight: the ESS is {float(result.ess) * n:.1f} of {n:,}, "

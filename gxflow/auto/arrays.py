@@ -218,7 +218,7 @@ def _checked_arrays(
 
 def _check_representable(x: np.ndarray, transform: Transform) -> None:
     extremes = np.stack([np.nanmin(x, 0), np.nanmax(x, 0)])
-    outside = ~np.isfinite(transform.forward(device_floats(extremes)))
+    outside = ~np.isfinite(np.asarray(transform.forward(device_floats(extremes))))
     if outside.any():
         side, *column = np.argwhere(outside)[0].tolist()
         place = ", ".join(map(str, column or [0]))

@@ -128,7 +128,7 @@ def _drawn(start: Start, key: PRNGKeyArray, count: int) -> Any:
 
 
 def _is_finite(z: Array) -> np.ndarray:
-    is_finite = np.all(np.isfinite(z).reshape(len(z), -1), axis=1)
+    is_finite = np.all(np.isfinite(np.asarray(z)).reshape(len(z), -1), axis=1)
     if is_finite.sum() < max(len(z) / 100, 16):
         raise ValueError(
             f"Only {is_finite.sum()} draws of `start` lie within the bounds. Move it inside them."

@@ -259,7 +259,7 @@ def checked_guidance(model: GenerativeModel, guidance: ArrayLike | None) -> Any:
     if guidance is None:
         return None
     if model.label_dropout:
-        return np.float32(guidance) if is_concrete(guidance) else guidance  # pyright: ignore[reportArgumentType]
+        return np.asarray(guidance, np.float32) if is_concrete(guidance) else guidance
     if is_concrete(guidance) and guidance == 1:
         return None
     raise ValueError(

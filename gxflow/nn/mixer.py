@@ -184,6 +184,7 @@ class PatchMixer(AbstractMixer):
     """An MLP-Mixer (Tolstikhin et al. 2021). It takes the arguments of `ShiftMixer`."""
 
     block, outputs = MixerBlock, 1
+    __init__ = AbstractMixer.__init__  # for type checkers
 
     def pixels(self, last: Array, patches: Array) -> Array:
         return last
@@ -216,6 +217,7 @@ class ShiftMixer(AbstractMixer):
     """
 
     block, outputs = ShiftBlock, 2
+    __init__ = AbstractMixer.__init__  # for type checkers
 
     def pixels(self, last: Array, patches: Array) -> Array:
         offset, gain = jnp.split(last, 2, -1)

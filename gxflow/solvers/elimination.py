@@ -4,6 +4,8 @@ On a CPU, JAX's own call LAPACK. That is slow for tiny matrices, and for larger 
 pool of threads, which deadlocks when as many calls as there are cores run at once.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,7 +47,7 @@ def _determinant(matrix: Matrix) -> Float[Array, ""]:
         return matrix[0, 0]
     minors = (matrix[1:, np.arange(len(matrix)) != j] for j in range(len(matrix)))
     terms = [(-1) ** j * matrix[0, j] * _determinant(minor) for j, minor in enumerate(minors)]
-    return sum(terms[1:], terms[0])
+    return functools.reduce(jnp.add, terms)
 
 
 def _eliminated(matrix: Matrix, right: Array) -> tuple[Array, Float[Array, ""]]:

@@ -138,7 +138,7 @@ class Sphere(Manifold):
     @staticmethod
     def from_degrees(latitude: ArrayLike, longitude: ArrayLike) -> Float[np.ndarray, "... 3"]:
         """Unit vectors for places on a globe, with the north pole along the last axis."""
-        north, east = np.broadcast_arrays(np.radians(latitude), np.radians(longitude))
+        north, east = np.radians(np.broadcast_arrays(latitude, longitude))
         return np.stack(
             [np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)], -1
         )

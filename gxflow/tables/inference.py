@@ -115,11 +115,11 @@ def _in_plain_types(series: pd.Series) -> pd.Series:
 
 def _infer_from_text(series: pd.Series, is_given: bool, bounds: tuple | None) -> Column:
     counts = series.value_counts(sort=False)
-    counts = counts[[bool(spelling(value)) for value in counts.index]]
+    counts = counts.loc[[bool(spelling(value)) for value in counts.index]]
     if counts.empty:
         return LeftOut(series.name, "empty")
     every = pd.Series([spelling(value) for value in counts.index], dtype=object)
-    words, weights = every[:_SAMPLED_VALUES], np.asarray(counts)[:_SAMPLED_VALUES]
+    words, weights = every.head(_SAMPLED_VALUES), np.asarray(counts)[:_SAMPLED_VALUES]
 
     def mostly(matches: Any) -> bool:
         # A common marker such as "?" must not outvote many distinct numbers.

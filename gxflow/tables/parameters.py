@@ -104,7 +104,7 @@ def encode(frame: pd.DataFrame, choices: Choices) -> dict[str, np.ndarray]:
         columns[name] = column.map({value: code for code, value in enumerate(values)})
         if (is_new := columns[name].isna() & column.notna()).any():
             raise ValueError(
-                f"Column {name!r} holds {column[is_new].iloc[0]!r}, but its choices are "
+                f"Column {name!r} holds {column.loc[is_new].iloc[0]!r}, but its choices are "
                 f"{list(values)}. Use one of those."
             )
     return {name: column.to_numpy(float, na_value=np.nan) for name, column in columns.items()}
