@@ -12,6 +12,8 @@ import pytest
 
 import gxflow as gx
 
+pytestmark = pytest.mark.slow
+
 WORKER = Path(__file__).with_name("worker.py")
 
 
@@ -50,7 +52,6 @@ def reference(tmp_path_factory):
     return folder
 
 
-@pytest.mark.slow
 def test_twenty_kills_change_no_bit(tmp_path):
     env = os.environ | {"JAX_PLATFORMS": "cpu"}
     run = subprocess.run(
@@ -64,7 +65,6 @@ def test_twenty_kills_change_no_bit(tmp_path):
     assert_same(tmp_path / "killed", tmp_path / "calm", atol=0)
 
 
-@pytest.mark.slow
 def test_a_sharded_state_stops_on_sigterm_and_resumes_on_other_meshes(tmp_path, reference):
     process = launch(tmp_path / "moved", 100, devices=4, SHARD_THE_STATE="1")
     await_checkpoint(tmp_path / "moved", process)
@@ -75,13 +75,11 @@ def test_a_sharded_state_stops_on_sigterm_and_resumes_on_other_meshes(tmp_path, 
     assert_same(tmp_path / "moved", reference, atol=1e-4)
 
 
-@pytest.mark.slow
 def test_four_devices_match_one(tmp_path, reference):
     assert launch(tmp_path, 100, devices=4).wait(200) == 0
     assert_same(tmp_path, reference, atol=1e-4)
 
 
-@pytest.mark.slow
 def test_two_processes_survive_a_kill_and_match_one(tmp_path, reference):
     pair = launch_pair(tmp_path, 100)
     try:
