@@ -14,6 +14,7 @@ from .peers import DEVICE, descend, tensor
 
 SHAPE, ON_GPU = (32, 32, 3), DEVICE == "cuda"
 BATCH, WIDTH = (128, 128) if ON_GPU else (16, 32)
+STEPS = 4
 
 
 class Attention(nn.Module):
@@ -131,10 +132,13 @@ class DiT(nn.Module):
 def jax_step(net, x, key):
     learner = gx.Learner(gx.FlowMatching(pool=False), optax.adam(1e-4))
     states = [learner.init(gx.ContinuousNormalizingFlow(net, SHAPE), key=key)]
-    step = jax.jit(lambda state: learner.step(state, {"x": x})[0])
+
+    @jax.jit
+    def scan(state):  # as the Trainer takes its steps
+        return jax.lax.fori_loop(0, STEPS, lambda _, s: learner.step(s, {"x": x})[0], state)
 
     def advance():
-        states[0] = step(states[0])
+        states[0] = scan(states[0])
         return states[0]
 
     return advance
@@ -151,7 +155,7 @@ def torch_step(net, x):
         descend(optimizer, F.mse_loss(velocity.float(), x - noise))
 
     advance()  # compiles
-    return advance
+    return lambda: [advance() for _ in range(STEPS)]
 
 
 def run(options):
@@ -164,6 +168,5 @@ def run(options):
     ):
         size = sum(leaf.size for leaf in jax.tree.leaves(net))
         ours, theirs = warm(jax_step(net, x, key))[1], warm(torch_step(twin(net), x))[1]
-        yield Row(
-            f"{twin.__name__} of {size / 1e6:.1f} M, batch {BATCH}", ours, "", "PyTorch", theirs
-        )
+        case = f"{twin.__name__} of {size / 1e6:.1f} M, batch {BATCH}"
+        yield Row(case, ours / STEPS, "", "PyTorch", theirs / STEPS)

@@ -23,7 +23,8 @@ def on_the_sphere():
     x = von_mises_fisher(np.random.default_rng(0), 3)[0]
     flow = gx.train(x, key=KEY, space=gx.Sphere(), steps=1000, progress=False)
     net = resnet_in_torch(flow.field.net)
-    solver = RiemannianODESolver(Sphere(), lambda x, t: net(x, t.to(DEVICE)))
+    scale = 3**0.5  # of the sphere's embedding, which is what the net sees
+    solver = RiemannianODESolver(Sphere(), lambda x, t: scale * net(scale * x, t.to(DEVICE)))
     for rows in (10_000, 10):
         x0 = np.asarray(flow.source.sample(KEY, rows))
         with jax.enable_x64():
@@ -36,7 +37,7 @@ def on_the_sphere():
             return array(solver.sample(tensor(x0), 1 / steps, method="rk4"))
 
         ours, seconds = warm(flow.from_source, x0)
-        steps = next((n for n in range(4, 64, 2) if error(theirs(n)) <= error(ours)), 64)
+        steps = next(n for n in range(4, 64, 2) if error(theirs(n)) <= error(ours))
         found, their_seconds = warm(theirs, steps)
         peer = "flow_matching", their_seconds, f"error {error(found):.1e}; {steps} RK4 steps"
         yield Row(f"sphere, {rows:,} rows", seconds, f"error {error(ours):.1e}", *peer)
