@@ -1,5 +1,6 @@
 """The DDPM++ UNet (Song et al. 2021), as configured by Karras et al. 2022."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,13 +11,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._core.checks import ShapeLike, device_floats
+from .._core.hardware import is_accelerated
 from .._core.precision import working_dtype
 from ..spaces.base import Space
 from ..storage import register
 from .attention import CrossAttention, SelfAttention
 from .base import Net, check_one_sample
 from .conditioning import Conditioning, Told
-from .images import check_image, padded, with_channels
+from .images import check_image, padded, shifted, with_channels
 from .layers import (
     Dense,
     apply_block,
@@ -37,6 +39,10 @@ class Convolution(Dense):
         super().__init__(9 * inputs, outputs, key=key, gain=gain)
 
     def __call__(self, x: Pixels) -> Pixels:
+        if not is_accelerated():
+            # Inside a loop, XLA's own convolution makes a step 40 times slower on a CPU.
+            moves = itertools.product((1, 0, -1), repeat=2)
+            return Dense.__call__(self, jnp.concatenate([shifted(x, by) for by in moves], -1))
         kernel = self.weight.astype(x.dtype).reshape(3, 3, x.shape[-1], -1)
         layout = ("NHWC", "HWIO", "NHWC")
         y = jax.lax.conv_general_dilated(x[None], kernel, (1, 1), "SAME", dimension_numbers=layout)

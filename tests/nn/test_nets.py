@@ -5,6 +5,7 @@ import pytest
 
 import gxflow as gx
 from gxflow.nn.embeddings import fourier_features
+from gxflow.nn.unet import Convolution
 
 
 def test_half_precision_nets_keep_times_and_weights_in_float32(key):
@@ -96,3 +97,11 @@ def test_a_shift_block_reads_the_four_neighbouring_patches_alone(key):
     block = gx.ShiftMixer((6, 8), 16, 1, patch=2, key=key).blocks[0]
     slopes = jax.jit(jax.grad(lambda h: block.hidden(h, (3, 4))[5].sum()))(jnp.ones((12, 16)))
     assert np.flatnonzero(np.abs(slopes).sum(1)).tolist() == [1, 4, 5, 6, 9]
+
+
+def test_a_convolution_is_the_same_on_a_cpu_and_a_gpu(key, as_if_on_a_gpu):
+    layer, x = Convolution(3, 4, key=key), jax.random.normal(key, (5, 6, 3))
+    with jax.default_matmul_precision("highest"):
+        plain = layer(x)
+        with as_if_on_a_gpu():
+            np.testing.assert_allclose(layer(x), plain, atol=1e-5)
