@@ -197,17 +197,17 @@ class ShiftMixer(AbstractMixer):
     It gives each pixel a gain as well as an offset, so it can cancel the noise on a flat area.
 
     Args:
-        shape: `(height, width)` or `(height, width, channels)`. Sides are padded inside the net.
-        width: The channels of each patch.
-        blocks: The number of blocks.
-        patch: The side of a patch. By default, the smallest that gives at most 64 patches.
-        cond_shape: The shape of a real condition.
-        classes: The number of labels, in place of `cond_shape`.
-        times: 1 for a field, `net(t, x, cond)`; 2 for a flow map, `net(t, x, cond, t_to)`.
-        frequencies: The number of Fourier frequencies for each time.
-        compute_dtype: A type such as `jnp.bfloat16` for the blocks. Weights and times
+        shape (ShapeLike): `(height, width)`, with any channels last. Sides are padded inside.
+        width (int): The channels of each patch.
+        blocks (int): The number of blocks.
+        patch (int): The side of a patch. By default, the smallest that gives at most 64 patches.
+        cond_shape (ShapeLike): The shape of a real condition.
+        classes (int): The number of labels, in place of `cond_shape`.
+        times (int): 1 for a field; 2 for a flow map, `net(t, x, cond, t_to)`.
+        frequencies (int): The number of Fourier frequencies for each time.
+        compute_dtype (Any): A type such as `jnp.bfloat16` for the blocks. Weights and times
             stay in float32.
-        key: Draws the initial weights.
+        key (PRNGKeyArray): Draws the initial weights.
 
     Example:
         ```python

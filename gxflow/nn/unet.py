@@ -41,7 +41,7 @@ class Convolution(Dense):
     def __call__(self, x: Pixels) -> Pixels:
         if not is_accelerated():
             # Inside a loop, XLA's own convolution makes a step 40 times slower on a CPU.
-            moves = itertools.product((1, 0, -1), repeat=2)
+            moves = itertools.product((1, 0, -1), (1, 0, -1))
             return Dense.__call__(self, jnp.concatenate([shifted(x, by) for by in moves], -1))
         kernel = self.weight.astype(x.dtype).reshape(3, 3, x.shape[-1], -1)
         layout = ("NHWC", "HWIO", "NHWC")
