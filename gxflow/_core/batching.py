@@ -8,7 +8,6 @@ same numbers.
 import dataclasses
 import functools
 import math
-import operator
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -118,13 +117,14 @@ def over_rows(
     """
     size: Any = math.prod(batch)  # symbolic under `jax.export`
     inputs = jax.tree.map(lambda a: a.reshape(size, *a.shape[len(batch) :]), (x, cond))
+    program = _Program(compute)
     if is_tracing():
         # With no threads of ours, XLA needs wider blocks to share each one between cores.
         chunk = _Chunk(size, width if is_accelerated() else width * max(cores() // 2, 1))
-        results = _run(compute, inputs, key, 0, None, chunk)
+        results = _run(program, inputs, key, 0, None, chunk)
     else:
         in_chunks = _on_accelerator if is_accelerated() else _on_threads
-        results = in_chunks(compute, inputs, key, size, width)
+        results = in_chunks(program, inputs, key, size, width)
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), results)
 
 
@@ -134,9 +134,37 @@ class _Chunk:
     width: int
 
 
-@eqx.filter_jit
+@jax.tree_util.register_pytree_node_class
+class _Program:
+    """A callable pytree, flattened once, whose leaves that are not arrays are static.
+
+    `eqx.filter_jit` does the same, but takes longer than a row's solve, and waits for the device.
+    """
+
+    def __init__(self, compute: Callable[[Rows], PyTree[Array]]) -> None:
+        leaves, structure = jax.tree.flatten(compute)
+        constants = {i: leaf for i, leaf in enumerate(leaves) if not eqx.is_array(leaf)}
+        self.arrays = [None if i in constants else leaf for i, leaf in enumerate(leaves)]
+        self.static = structure, tuple(constants.items())
+
+    def tree_flatten(self) -> tuple[list[Array | None], tuple]:
+        return self.arrays, self.static
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple, arrays: list[Array | None]) -> "_Program":
+        program = object.__new__(cls)
+        program.static, program.arrays = static, arrays
+        return program
+
+    def __call__(self, rows: Rows) -> PyTree[Array]:
+        structure, constants = self.static[0], dict(self.static[1])
+        leaves = (constants.get(i, array) for i, array in enumerate(self.arrays))
+        return jax.tree.unflatten(structure, leaves)(rows)
+
+
+@functools.partial(jax.jit, static_argnums=5)
 def _run(
-    compute: Callable[[Rows], PyTree[Array]],
+    program: _Program,
     inputs: tuple[Array | None, Array | None],
     key: PRNGKeyArray | None,
     start: Any,
@@ -146,13 +174,9 @@ def _run(
     keys = jax.vmap(jax.random.fold_in, (None, 0))(_threefry(key), start + jnp.arange(chunk.size))
     rows = Rows(*inputs, keys, count, chunk.width)
     if not jax.sharding.get_abstract_mesh().explicit_axes:
-        return compute(rows)
+        return program(rows)
     # Rows move between lanes, which explicit shardings cannot express, so the compiler decides.
-    arrays, rest = eqx.partition((compute, rows), eqx.is_array)
-    automatic = jax.sharding.auto_axes(
-        lambda arrays: operator.call(*eqx.combine(arrays, rest)), out_sharding=jax.P()
-    )
-    return automatic(arrays)
+    return jax.sharding.auto_axes(_Program.__call__, out_sharding=jax.P())(program, rows)
 
 
 def _threefry(key: PRNGKeyArray | None) -> PRNGKeyArray:
@@ -165,20 +189,20 @@ def _threefry(key: PRNGKeyArray | None) -> PRNGKeyArray:
 
 
 def _on_accelerator(
-    compute: Callable, inputs: tuple, key: PRNGKeyArray | None, size: int, width: int
+    program: _Program, inputs: tuple, key: PRNGKeyArray | None, size: int, width: int
 ) -> PyTree[Array]:
     """Inputs and results stay on the device, and all chunks are queued at once."""
     wanted = _power_of_two(max(size, width // _IDLE_SHARE), math.ceil)
     chunk = _Chunk(min(wanted, width * _BLOCKS_PER_DEVICE_CHUNK), min(wanted, width))
     parts = [
-        _run(compute, *_arguments(inputs, key, start, min(chunk.size, size - start), chunk))
+        _run(program, *_arguments(inputs, key, start, min(chunk.size, size - start), chunk), chunk)
         for start in range(0, max(size, 1), chunk.size)
     ]
     return jax.tree.map(lambda *arrays: jnp.concatenate(arrays)[:size], *parts)
 
 
 def _on_threads(
-    compute: Callable, inputs: tuple, key: PRNGKeyArray | None, size: int, width: int
+    program: _Program, inputs: tuple, key: PRNGKeyArray | None, size: int, width: int
 ) -> PyTree[np.ndarray]:
     while width >= 16 and size <= width // 4:  # idle lanes cost as much as busy ones
         width = max(width // 16, 4)
@@ -192,13 +216,13 @@ def _on_threads(
 
     def run(function: Callable, start: int) -> PyTree[np.ndarray]:
         count = min(length, size - start)
-        results = function(compute, *_arguments(inputs, key, start, count, chunk))
+        results = function(program, *_arguments(inputs, key, start, count, chunk))
         return jax.tree.map(lambda a: np.asarray(a)[:count], results)
 
     if chunks <= 1:
-        return run(_run, 0)
+        return run(lambda *arguments: _run(*arguments, chunk), 0)
     # Most of JAX's settings belong to a thread, so compile here and only execute in the workers.
-    compiled = _run.lower(compute, *_arguments(inputs, key, 0, length, chunk)).compile()  # pyright: ignore[reportFunctionMemberAccess]
+    compiled = _run.lower(program, *_arguments(inputs, key, 0, length, chunk), chunk).compile()
     settings = thread_settings()
 
     def work(start: int) -> PyTree[np.ndarray]:
@@ -221,4 +245,4 @@ def _arguments(
         padded[:count] = rows
         return padded
 
-    return jax.tree.map(cut, inputs), key, np.int32(start), np.int32(count), chunk
+    return jax.tree.map(cut, inputs), key, np.int32(start), np.int32(count)

@@ -82,9 +82,10 @@ class Space(eqx.Module):
         """The one array that stands for the user's value."""
         if isinstance(x, Mapping):
             raise TypeError(f"`{name}` is a dict, but this model takes an array. Pass one.")
-        x = as_numbers(self.stack(x, name), name, keep_on_device=True)
-        if isinstance(x, np.ndarray) and x.ndim >= self.manifold.ndim:
-            self.check_points(x[None] if x.ndim == self.manifold.ndim else x, name)
+        cls, axes = type(self), self.manifold.ndim  # Equinox is slow to bind a method
+        x = as_numbers(cls.stack(self, x, name), name, keep_on_device=True)
+        if isinstance(x, np.ndarray) and x.ndim >= axes:
+            cls.check_points(self, x[None] if x.ndim == axes else x, name)
         return x
 
     def unpack(self, x: Array) -> PyTree[Array]:

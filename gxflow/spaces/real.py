@@ -45,6 +45,10 @@ class Euclidean(Manifold):
         return jnp.multiply(alpha, x1) + sigma * (x1 + v)
 
 
+#: Made once, as making a module takes a tenth as long as sampling a row.
+FLAT = Euclidean()
+
+
 def as_hashable(side: Any) -> Any:
     side = np.asarray(side).tolist()
     return tuple(map(as_hashable, side)) if isinstance(side, list) else side
@@ -64,7 +68,7 @@ class Real(Space):
 
     @property
     def manifold(self) -> Manifold:
-        return Euclidean()
+        return FLAT
 
     @property
     def is_bounded(self) -> bool:
