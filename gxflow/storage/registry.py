@@ -4,9 +4,10 @@ import contextlib
 import functools
 import importlib
 import inspect
+import pkgutil
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import equinox as eqx
@@ -68,19 +69,7 @@ def _origin(item: Any) -> tuple[str, str]:
 def lookup(name: str, origin: list[str] | None = None) -> Any:
     """The item that was saved as `name`, or None."""
     if name not in _registered and name.startswith("gxflow."):
-        # Public names are lazy, and a class registers itself when its module loads.
-        package = importlib.import_module("gxflow")
-        for public in (
-            name.removeprefix("gxflow."),
-            "FlowMap",
-            "DeepSet",
-            "SetSummary",
-            "JointFlow",
-            "Table",
-            "FrequencyTable",
-        ):
-            if name not in _registered:
-                getattr(package, public, None)
+        _import_own(name)
     if name not in _registered:
         return _library().get(name)
     module, digest = origin or ("", "")
@@ -98,6 +87,20 @@ def lookup(name: str, origin: list[str] | None = None) -> Any:
             "Pass `like=` a model, or the part of one, that holds the right one."
         )
     return namesakes[best]
+
+
+def _import_own(name: str) -> None:
+    """A class registers itself when its module loads, and gxflow loads few until they are used."""
+    getattr(importlib.import_module("gxflow"), name.removeprefix("gxflow."), None)
+    modules = _own_modules()
+    while name not in _registered and (module := next(modules, None)):
+        importlib.import_module(module)
+
+
+def _own_modules() -> Iterator[str]:
+    for folder in "nn", "spaces", "solvers", "models", "tables":  # the last needs pandas
+        package = importlib.import_module(f"gxflow.{folder}")
+        yield from (m.name for m in pkgutil.walk_packages(package.__path__, f"gxflow.{folder}."))
 
 
 @functools.cache
