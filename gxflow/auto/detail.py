@@ -21,7 +21,7 @@ from ..spaces.transforms import Transform
 from . import kernel_estimate
 from .dataset import Dataset
 from .gaussians import Weighted
-from .holdout import is_significant, likelihoods
+from .validation import is_significant, likelihoods
 
 _MOST_DIMENSIONS, _FEWEST_ROWS, _MOST_ROWS, _JUDGING_ROWS = 4, 500, 50_000, 256
 

@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import log_softmax
 
 from .._core.hardware import is_accelerated
-from ..models.joint_field import JointStart, PartialMixture
+from ..models.joint_start import JointStart, PartialMixture
 from ..nn.joint import JointMLP, JointNet, JointTransformer
 from ..objectives.joint import Joint
 from ..spaces.product import Product

@@ -34,6 +34,7 @@ from .folds import with_density_steps
 from .new_models import new_model, plan_for
 from .request import Request, for_variables
 from .resuming import SavedRun, split_of_version_1
+from .validation import validation_for
 
 _FINE_TUNING_RATE = 0.2
 
@@ -206,9 +207,7 @@ def train(
         if held is not None:
             # It follows the planned steps, as the EMA does, so that extending a run keeps both.
             sizes = plan.steps, max(batch_size // accumulate, 1)
-            learning["validation"] = holdout.validation(
-                kept, held, model, method, *sizes, noise_key
-            )
+            learning["validation"] = validation_for(kept, held, model, method, *sizes, noise_key)
         try:
             model = trainer.train(
                 model,

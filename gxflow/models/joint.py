@@ -26,7 +26,8 @@ from .base import NOT_JOINT, GenerativeModel, check_dequantizing_key, checked_gu
 from .cnf import ContinuousNormalizingFlow
 from .conditions import Code
 from .dynamics import Transport, WithDivergence
-from .joint_field import Evidence, JointField
+from .joint_field import JointField
+from .joint_start import Evidence
 
 
 @register

@@ -15,7 +15,7 @@ from ..storage import register
 from .embeddings import Context
 from .layers import Dense, normal, normalize
 from .resnet import ResidualBlock
-from .transformer import ByDistance, ByPair, Trunk
+from .trunk import ByDistance, ByPair, Trunk
 
 _HARMONICS, _MOST_PAIRED = 8, 32
 _RARE = 64  # beyond this many categories, each starts with no meaning

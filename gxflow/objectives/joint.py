@@ -10,7 +10,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from ..models.base import GenerativeModel, replaced
 from ..models.joint import JointFlow, read
-from ..models.joint_field import Evidence
+from ..models.joint_start import Evidence
 from ..paths import ConditionalOptimalTransport, on_manifold
 from ..solvers import unmasking
 from ..spaces.variables import Variables

@@ -41,6 +41,23 @@ def _differentiate(primals: tuple[Matrix], tangents: tuple[Matrix]) -> tuple[Arr
     return value, jnp.sum(inverse.T * change)
 
 
+def symmetric_inverse(matrix: Matrix) -> tuple[Matrix, Float[Array, ""]]:
+    """With the log-determinant. A positive definite matrix needs no pivoting, only sweeps."""
+
+    def sweep(carry: tuple[Array, Array], unit: Array) -> tuple[tuple[Array, Array], None]:
+        a, log_determinant = carry
+        column = jnp.sum(a * unit, 1)
+        pivot = jnp.sum(column * unit)
+        others = (a - jnp.outer(column, column) / pivot) * jnp.outer(1 - unit, 1 - unit)
+        edge = jnp.outer((1 - unit) * column, unit) / pivot
+        swept = others + edge + edge.T - jnp.outer(unit, unit) / pivot
+        return (swept, log_determinant + jnp.log(pivot)), None
+
+    start = matrix, jnp.zeros((), matrix.dtype)
+    swept, log_determinant = jax.lax.scan(sweep, start, jnp.eye(len(matrix), dtype=matrix.dtype))[0]
+    return -swept, log_determinant
+
+
 def _determinant(matrix: Matrix) -> Float[Array, ""]:
     """By cofactors. `jnp.linalg.det` pivots, and so has no derivative at a column of zeros."""
     if len(matrix) == 1:
