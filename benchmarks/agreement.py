@@ -30,10 +30,8 @@ def agreed(case, ours, theirs):
 
 def run(options):
     key = jax.random.key(0)
-    x0, x1 = (
-        np.asarray(gx.Gaussian(2).sample(key, 256)),
-        np.asarray(gx.datasets.eight_gaussians(key, 256)),
-    )
+    x0 = np.asarray(gx.Gaussian(2).sample(key, 256))
+    x1 = np.asarray(gx.datasets.eight_gaussians(key, 256))
     t = np.linspace(0.01, 0.98, 256)
     for path, schedule in PATHS:
         point = AffineProbPath(schedule).sample(tensor(x0), tensor(x1), tensor(t))

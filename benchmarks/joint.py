@@ -65,10 +65,8 @@ def slcp(path):
 
 def markov_chain(states=8, length=32):
     rng = np.random.default_rng(0)
-    moves, columns = (
-        rng.dirichlet(np.full(states, 0.5), states),
-        [rng.integers(states, size=21_000)],
-    )
+    moves = rng.dirichlet(np.full(states, 0.5), states)
+    columns = [rng.integers(states, size=21_000)]
     while len(columns) < length:
         columns.append((rng.random((21_000, 1)) > moves.cumsum(1)[columns[-1]]).sum(1))
     test, train = np.split(np.stack(columns, 1), [1000])

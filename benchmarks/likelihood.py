@@ -42,10 +42,8 @@ def compare(trained, x):
 
     rows, size = x.shape
     flow = Flow(trained.field, size, space=gx.Real())
-    z, x0 = (
-        np.asarray(trained.transform.forward(x)),
-        np.asarray(flow.source.sample(jax.random.key(2), rows)),
-    )
+    z = np.asarray(trained.transform.forward(x))
+    x0 = np.asarray(flow.source.sample(jax.random.key(2), rows))
     torch_field = in_torch(flow.field.net)
     with jax.enable_x64():
         tight = flow.with_solver(diffrax.Dopri8(), rtol=1e-9, atol=1e-9)

@@ -43,10 +43,8 @@ def resident_megabytes(entry="VmRSS"):
 
 def peak_over_state(folder, steps, layers):
     """On a CPU: the process's growth, the caller's model included, with frequent checkpoints."""
-    key, trainer = (
-        jax.random.key(0),
-        gx.Trainer(checkpoint_dir=folder, checkpoint_every=2, progress=False),
-    )
+    key = jax.random.key(0)
+    trainer = gx.Trainer(checkpoint_dir=folder, checkpoint_every=2, progress=False)
     before = resident_megabytes()
 
     def objective(weights, batch, key):

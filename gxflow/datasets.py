@@ -131,12 +131,10 @@ def cifar10(path: PathLike | None = None, split: Literal["train", "test"] = "tra
         parts = {m.name: archive.extractfile(m).read() for m in archive if fnmatch(m.name, pattern)}  # pyright: ignore[reportOptionalMemberAccess]
     if not parts:
         raise ValueError(f"{path} holds no {pattern[1:]}. Pass CIFAR-10's binary version.")
-    rows = np.frombuffer(b"".join(parts[name] for name in sorted(parts)), np.uint8).reshape(
-        -1, 3073
-    )
-    return rows[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1).copy(), rows[:, 0].astype(
-        np.int32
-    )
+    content = b"".join(parts[name] for name in sorted(parts))
+    rows = np.frombuffer(content, np.uint8).reshape(-1, 3073)
+    images = rows[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+    return images.copy(), rows[:, 0].astype(np.int32)
 
 
 def _check_split(split: str) -> None:

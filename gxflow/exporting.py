@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from ._core.checks import THREEFRY, Shape, float_dtype
+from ._core.frames import without_frames
 from ._core.hardware import targeting
 from .models.base import GenerativeModel
 from .solvers.divergence import ExactDivergence
@@ -72,8 +73,7 @@ def export_log_prob(
 
 
 def _exportable(model: Any) -> Any:
-    """A `FrameModel` exports its model of dicts."""
-    model = getattr(model, "model", model)
+    model = without_frames(model)
     if not isinstance(model, GenerativeModel):
         raise TypeError(f"Only flows and flow maps can be exported, not a {type(model).__name__}.")
     return model

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ._core.batching import in_blocks
 from ._core.checks import as_key, check_count, is_concrete
+from ._core.frames import OfFrames
 from .spaces.base import Samples
 
 #: The log of an unnormalised density at one sample.
@@ -84,7 +85,7 @@ def importance_sample(
         ```
     """
     check_count(n, "n", minimum=2)
-    if hasattr(model, "choices") or hasattr(model, "columns"):
+    if isinstance(model, OfFrames) or hasattr(model, "columns"):
         raise TypeError("`log_density` cannot read a frame. For a FrameModel, pass its `model`.")
     x, log_q = model.sample_and_log_prob(key, n, **options)
     log_p = in_blocks(checked(log_density), _BLOCK, x)

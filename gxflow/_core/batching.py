@@ -206,10 +206,8 @@ def _on_threads(
 ) -> PyTree[np.ndarray]:
     while width >= 16 and size <= width // 4:  # idle lanes cost as much as busy ones
         width = max(width // 16, 4)
-    chunk, threads = (
-        _Chunk(1, 1) if size == 1 else _Chunk(width * _BLOCKS_PER_CHUNK, width),
-        cores(),
-    )
+    chunk = _Chunk(1, 1) if size == 1 else _Chunk(width * _BLOCKS_PER_CHUNK, width)
+    threads = cores()
     # Chunks of equal length keep every core busy to the end.
     chunks = min(threads * math.ceil(size / (chunk.size * threads)), math.ceil(size / chunk.width))
     length = math.ceil(size / chunks) if size else 1

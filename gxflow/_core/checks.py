@@ -56,10 +56,6 @@ def as_key(key: Any) -> PRNGKeyArray:
     return key
 
 
-def is_frame(value: Any) -> bool:
-    return hasattr(value, "columns") and hasattr(value, "dtypes")
-
-
 def is_key(value: Any) -> bool:
     return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 

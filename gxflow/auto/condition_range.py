@@ -72,10 +72,8 @@ def _is_idle(cond: np.ndarray, x: np.ndarray, rows: float) -> np.ndarray:
     x = x.reshape(len(x), -1)
     if math.prod(cond.shape[1:]) > _MOST_COLUMNS or not x.size:
         return np.ptp(cond, 0) == 0
-    ours, theirs = (
-        _rank_features(cond.reshape(len(cond), -1)),
-        _rank_features(x[:, :: 1 + x.shape[1] // _MOST_COLUMNS]),
-    )
+    ours = _rank_features(cond.reshape(len(cond), -1))
+    theirs = _rank_features(x[:, :: 1 + x.shape[1] // _MOST_COLUMNS])
     scores = (
         np.abs(np.einsum("anc,bnd->cabd", ours, theirs, optimize=True)) / len(x) * math.sqrt(rows)
     )

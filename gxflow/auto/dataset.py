@@ -161,9 +161,8 @@ def _chain_structure(x: np.ndarray) -> tuple[int, int]:
     """
     x = _some_columns(x)[: 2**17].astype(float)
     steps = np.diff(x, axis=0)
-    x = x[
-        :, (steps > 0).any(0) & (steps < 0).any(0) & np.isfinite(x).all(0)
-    ]  # not what was sorted by
+    is_unsorted = (steps > 0).any(0) & (steps < 0).any(0)
+    x = x[:, is_unsorted & np.isfinite(x).all(0)]
     longest = len(x) // 50
     if longest < 4 or not x.size:
         return 1, 1

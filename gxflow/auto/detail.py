@@ -51,10 +51,8 @@ def with_detail(flow: Any, kept: Dataset, held: Dataset, key: PRNGKeyArray) -> A
         detail = Detail(weights, centres.T, directions.T, along, across, *units)
         return replaced(flow, field=replaced(flow.field, detail=detail))
 
-    known, new = (
-        Weighted(y[: len(kept)], kept.shares, kept.ess),
-        Weighted(y[len(kept) :], held.shares, held.ess),
-    )
+    known = Weighted(y[: len(kept)], kept.shares, kept.ess)
+    new = Weighted(y[len(kept) :], held.shares, held.ess)
     levels = kernel_estimate.choose_levels(known, new, rank)
     judges = held.at_most(_JUDGING_ROWS)
     losses = likelihoods(judges, math.prod(flow.shape), key)

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from .._core.checks import is_frame, refuse
+from .._core.checks import refuse
+from .._core.frames import is_frame
 from ..objectives.method import Batch
 from ..training.batches import Batches
 from ..training.learner import Objective

@@ -48,8 +48,7 @@ def frame_problem(
 ) -> Problem:
     if not isinstance(bounds, Mapping | None):
         raise TypeError("For a data frame, `bounds` is a dict, as in {'age': (0, None)}.")
-    given, drop = ([names] if isinstance(names, str) else list(names) for names in (given, drop))
-    drop += [weights] * (weights is not None and np.ndim(weights) == 0)
+    given, drop = _as_list(given), _as_list(drop) + [weights] * _is_name(weights)
     used, weights = _used_rows(as_frame(frame, "x"), weights)
 
     def read(rows: pd.DataFrame, weights: np.ndarray) -> tuple[Table, Dataset]:
@@ -112,9 +111,17 @@ def continued_frame_problem(frame: Any, weights: Any, table: Any) -> tuple[Probl
     return dataclasses.replace(problem, **finish), table.flow
 
 
+def _as_list(names: Sequence) -> list:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _is_name(weights: Any) -> bool:
+    return weights is not None and np.ndim(weights) == 0
+
+
 def _used_rows(frame: pd.DataFrame, weights: Any) -> tuple[Any, np.ndarray]:
     is_used = np.asarray(frame.notna().any(axis=1))
-    if weights is not None and np.ndim(weights) == 0:
+    if _is_name(weights):
         check_names(frame, [weights])
         weights = np.where(is_used, as_floats(frame[weights]), 0)  # pyright: ignore[reportArgumentType]
     weights = np.ones(len(frame)) if weights is None else as_weights(weights, len(frame))
@@ -149,8 +156,8 @@ def as_parameters(
     way from a model of those columns to one of frames."""
     if not (isinstance(space, Mapping | None) and isinstance(bounds, Mapping | None)):
         raise TypeError("For a data frame, `space` and `bounds` are dicts by column name.")
-    rows, drop = as_frame(frame, "x"), [drop] if isinstance(drop, str) else list(drop)
-    if weights is not None and np.ndim(weights) == 0:
+    rows, drop = as_frame(frame, "x"), _as_list(drop)
+    if _is_name(weights):
         check_names(rows, [weights])
         drop, weights = [*drop, weights], as_floats(rows[weights])  # pyright: ignore[reportArgumentType]
     if model is not None:

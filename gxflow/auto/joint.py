@@ -104,10 +104,8 @@ def _fit_numbers(
     if is_whole.mean() > 0.7:
         data, values, cond, z = data[is_whole], values[is_whole], cond[is_whole], z[is_whole]
     z = np.where(np.isnan(z), np.random.default_rng(0).normal(size=z.shape), z)
-    rows, cond = (
-        Weighted(z, data.shares, data.ess),
-        cond if has_plain_condition(problem) else cond[:, :0],
-    )
+    rows = Weighted(z, data.shares, data.ess)
+    cond = cond if has_plain_condition(problem) else cond[:, :0]
     # Centred indicators, so that a category that is not known shifts nothing.
     lifts = [
         np.eye(len(p)) - p if len(p) <= _MOST_CATEGORIES_TO_START else np.zeros((len(p), 0))

@@ -113,10 +113,8 @@ def choose_levels(known: Weighted, new: Weighted, rank: int) -> Levels:
         for kind in kinds:
             if kind not in densities:
                 densities[kind] = kind.fit(known, rank).density(new.z, rank) + 1e-30
-        table, shares = (
-            np.stack([densities[k] for k in kinds], 1),
-            np.full(len(kinds), 1 / len(kinds)),
-        )
+        table = np.stack([densities[k] for k in kinds], 1)
+        shares = np.full(len(kinds), 1 / len(kinds))
         for _ in range(200):  # EM
             shares *= new.shares @ (table / (table @ shares)[:, None])
         return float(new.shares @ np.log(table @ shares)), dict(zip(kinds, shares, strict=True))

@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from .._core.calls import checked_condition
 from .._core.checks import as_key, check_count
+from .._core.frames import OfFrames, without_frames
 from ..couplings import Paired
 from ..models.base import replaced
 from ..models.cnf import ContinuousNormalizingFlow
@@ -38,9 +39,8 @@ def _also_of_frames[F: Callable](refit: F) -> F:
 
     @functools.wraps(refit)
     def wrapper(flow: Any, **options: Any) -> Any:
-        if not hasattr(flow, "choices"):  # naming the class would import pandas
-            return refit(flow, **options)
-        return replaced(flow, model=refit(flow.model, **options))
+        model = refit(without_frames(flow), **options)
+        return replaced(flow, model=model) if isinstance(flow, OfFrames) else model
 
     return cast(F, wrapper)
 
@@ -105,7 +105,7 @@ def distill_density(
     """Distil a flow for the sake of a fast `log_prob`, and measure its error.
 
     Args:
-        flow: A trained flow.
+        flow: A trained flow, or a `FrameModel` of one.
         key: The randomness.
         n: The number of solved points to learn from.
         cond: For a conditional flow, conditions to use in turn, such as the training ones.
@@ -121,6 +121,7 @@ def distill_density(
         ```
     """
     check_count(n, "n")
+    flow = without_frames(flow)
     held_key, train_key = jax.random.split(as_key(key))
     _, x, held = own_pairs(flow, held_key, _HELD_OUT, cond)
     options: dict = {"n": n, "cond": cond, "steps": steps, "progress": progress}

@@ -6,7 +6,8 @@ from typing import Any
 
 from jaxtyping import PRNGKeyArray
 
-from .._core.checks import is_frame, refuse
+from .._core.checks import refuse
+from .._core.frames import is_frame, without_frames
 from ..models.joint import JointFlow
 from ..objectives.flow_matching import FlowMatching
 from ..objectives.joint import DiscreteFlowMatching, Joint
@@ -51,7 +52,7 @@ class Request:
             self.x, self.model, self.weights, **columns
         )
         changes = {"x": x, "space": space, "weights": weights, "bounds": None, "drop": ()}
-        model = self.model and self.model.model
+        model = without_frames(self.model)
         return dataclasses.replace(self, **changes, model=model, finish=finish).settled()
 
     def without_failed(self) -> "Request":

@@ -33,9 +33,8 @@ class SavedRun:
     @staticmethod
     def read(folder: PathLike, method: Method) -> "SavedRun | None":
         checkpoint, _ = read_newest(folder)
-        if checkpoint is None or "plan" not in (
-            settings := checkpoint.header["identity"]["settings"]
-        ):
+        settings = checkpoint.header["identity"]["settings"] if checkpoint else {}
+        if checkpoint is None or "plan" not in settings:
             return None
         if (settings["method"] == "Joint") != (type(method) is Joint):
             return None  # nothing of it would fit, and the Trainer says what differs
@@ -49,9 +48,8 @@ class SavedRun:
     def with_fits(self, parts: Parts) -> Parts:
         encoder: Any = parts.encoder
         for place, fit in self.fits.items():
-            if place.startswith("field.encoder.") and hasattr(
-                encoder, name := place.rpartition(".")[2]
-            ):
+            owner, _, name = place.rpartition(".")
+            if owner == "field.encoder" and hasattr(encoder, name):
                 encoder = replaced(encoder, **{name: fit})
         own = {name: fit for name, fit in self.fits.items() if name in Parts._fields}
         return parts._replace(

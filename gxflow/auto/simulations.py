@@ -13,6 +13,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from ..models.base import GenerativeModel
 from ..objectives.method import Loss
+from ..spaces import padding
 from ..spaces.inference import SpaceLike, as_rows
 from ..spaces.structured import Sequential
 from ..training.learner import Objective
@@ -55,10 +56,8 @@ def without_failed(x: Any, cond: Any, weights: Any, cond_space: SpaceLike) -> tu
 
     Leaving rows out for their observation does not change the posterior given any other.
     """
-    (x, x_failed), (cond, cond_failed) = (
-        _failures(x, None, "x"),
-        _failures(cond, cond_space, "cond"),
-    )
+    (x, x_failed) = _failures(x, None, "x")
+    (cond, cond_failed) = _failures(cond, cond_space, "cond")
     masks = [*x_failed, *cond_failed]
     if len({len(mask) for mask in masks}) > 1:
         return x, cond, weights  # for the usual message
@@ -96,9 +95,9 @@ def _failures(value: Any, space: Any, name: str) -> tuple[Any, list[np.ndarray]]
     rows: Any = as_rows(value, name, space if isinstance(space, Sequential) else None)
     if not isinstance(space, Sequential) or rows.ndim < 2:
         return rows, [~np.all(np.isfinite(rows).reshape(len(rows), -1), axis=1)]
-    points: Any = rows.reshape(*rows.shape[:2], -1)
-    is_padding: Any = np.isnan(points).all(2)
-    return rows, [is_padding.all(1) | ~(np.isfinite(points).all(2) | is_padding).all(1)]
+    is_padding = padding.is_padding(rows, rows.ndim - 2)
+    is_whole = np.isfinite(rows).reshape(*rows.shape[:2], -1).all(2)
+    return rows, [is_padding.all(1) | ~np.all(is_whole | is_padding, 1)]
 
 
 class OnFreshDraws(eqx.Module):

@@ -26,12 +26,10 @@ class Layout:
         leaves, self.structure = jax.tree.flatten(like)
         self.shapes = [leaf.shape for leaf in leaves]
         stacks, vectors = collections.defaultdict(list), collections.defaultdict(list)
-        for index, (leaf, stacked) in enumerate(
-            zip(leaves, jax.tree.leaves(is_stacked), strict=True)
-        ):
-            (stacks[leaf.dtype, *sorted(leaf.shape)] if stacked else vectors[leaf.dtype]).append(
-                index
-            )
+        flags = jax.tree.leaves(is_stacked)
+        for index, (leaf, stacked) in enumerate(zip(leaves, flags, strict=True)):
+            group = stacks[leaf.dtype, *sorted(leaf.shape)] if stacked else vectors[leaf.dtype]
+            group.append(index)
         self.stacks = list(stacks.values())
         # With like shapes side by side, a net that joins them reads one slice.
         self.vectors = [sorted(group, key=self.shapes.__getitem__) for group in vectors.values()]

@@ -10,7 +10,8 @@ import jax
 import optax
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from .._core.checks import as_key, check_count, is_frame, refuse
+from .._core.checks import as_key, check_count, refuse
+from .._core.frames import is_frame
 from ..distributions import ProbabilityDistribution
 from ..metrics.kernels import check_groups
 from ..models.flow_map import FlowMap

@@ -55,10 +55,8 @@ def validation_for(
         numbers = len(start.field.variables.continuous) if isinstance(start, JointFlow) else size
         losses = likelihoods(held, numbers, key)
         if start.density_net is not None:  # it gains most as its rate falls
-            every, patience = (
-                math.ceil(steps / (10 if rows > 5000 else 25)),
-                7 if rows > 5000 else 12,
-            )
+            every = math.ceil(steps / (10 if rows > 5000 else 25))
+            patience = 7 if rows > 5000 else 12
         if isinstance(start, JointFlow) and start.is_joint:
             losses, patience = _with_conditionals(losses, held, numbers, start, key), checks // 2
     else:

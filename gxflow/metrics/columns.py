@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._core.checks import as_numbers, is_frame
+from .._core.checks import as_numbers
+from .._core.frames import is_frame
 
 
 def as_columns(x: Any, name: str, axes: int = 1) -> tuple[np.ndarray, list[str]]:

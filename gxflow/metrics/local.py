@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from .._core.checks import as_key, check_finite
+from .._core.frames import OfFrames, without_frames
 from .columns import as_columns, like
 
 _DRAWS, _LOCAL_DRAWS, _PERMUTATIONS = 16, 1000, 499
@@ -48,15 +49,12 @@ def local_c2st(
     """
     from scipy.linalg import solve
 
-    truths, model = (
-        (model.encode(truths), model.model) if hasattr(model, "choices") else (truths, model)
-    )
+    if isinstance(model, OfFrames):
+        truths, model = model.encode(truths), model.model
     summaries = _summaries(model, cond, observation)
     draw_key, local_key, seed_key = jax.random.split(as_key(key), 3)
-    cases, rng = (
-        len(summaries) - 1,
-        np.random.default_rng(np.asarray(jax.random.key_data(seed_key))),
-    )
+    cases = len(summaries) - 1
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(seed_key)))
     draws, names = as_columns(model.sample(draw_key, (_DRAWS + 1, cases), cond=cond), "samples", 2)
     local = like(model.sample(local_key, _LOCAL_DRAWS, cond=observation), names, "samples")
     truth = like(truths, names, "truths")
@@ -97,7 +95,7 @@ def misspecification(model: Any, cond: Any, observation: Any) -> HypothesisTest:
     from scipy.stats import rankdata
     from sklearn.neighbors import NearestNeighbors
 
-    z = _standardised(_summaries(getattr(model, "model", model), cond, observation))
+    z = _standardised(_summaries(without_frames(model), cond, observation))
     variances, axes = np.linalg.eigh(z.T @ z / len(z))
     whitened = z @ axes / np.sqrt(variances + 1e-3)
     distances = NearestNeighbors(n_neighbors=_NEIGHBOURS).fit(whitened).kneighbors()[0].mean(1)

@@ -133,10 +133,8 @@ class JointFlow(GenerativeModel):
         """`log_prob`, which without a key reads whole numbers at the middle of their cells."""
         if key is None and self.divergence.estimates:
             raise ValueError("This model estimates the divergence: pass `key=`.")
-        scored, known = (
-            self._partial(x, "x") if self.is_joint else self.space.pack(x, "x"),
-            self._observed(observed),
-        )
+        scored = self._partial(x, "x") if self.is_joint else self.space.pack(x, "x")
+        known = self._observed(observed)
         xp: Any = np if isinstance(scored, np.ndarray) and isinstance(known, np.ndarray) else jnp
         leading_axes(scored, self.shape, "x")
         pair = xp.stack(xp.broadcast_arrays(scored, known), -1)
@@ -222,10 +220,8 @@ def _sample(
 
     if len(field.variables.discrete):
         evidence = rows.map(unmask, evidence, wanted, rows.keys_for(1))
-    z, flowing = (
-        evidence.values,
-        wanted & ~field.variables.is_discrete & _exists(model, evidence.values),
-    )
+    z = evidence.values
+    flowing = wanted & ~field.variables.is_discrete & _exists(model, evidence.values)
     if len(field.variables.continuous):
         starts = jax.vmap(model.draw_start)(rows.keys_for(0)).reshape(z.shape)
         code = jax.vmap(field.code)(evidence, flowing)

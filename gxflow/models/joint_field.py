@@ -136,9 +136,8 @@ class JointField(AbstractField):
 
             return jnp.where(self.variables.is_discrete, 0, self._per_number(pick, z))
 
-        codes = jnp.where(evidence.known & self.variables.is_discrete, evidence.values, 0).astype(
-            int
-        )
+        has_code = evidence.known & self.variables.is_discrete
+        codes = jnp.where(has_code, evidence.values, 0).astype(int)
         channels = jnp.stack([channel(0), channel(1)], 1)
         return View(
             jnp.where((evidence.known | flowing)[:, None], channels, 0),

@@ -93,10 +93,8 @@ class PartialMixture(Frozen):
                 return -(jnp.sum(offsets * pulls, 1) + jnp.sum(shared @ inner * shared, 1)) / 2
 
             def of_group(indices: np.ndarray) -> Array:
-                places, size = (
-                    np.searchsorted(variables.discrete, indices),
-                    variables.sizes[indices[0]],
-                )
+                places = np.searchsorted(variables.discrete, indices)
+                size = variables.sizes[indices[0]]
                 roots = ~evidence.known[indices, None, None] * self.roots[places, :size]
                 found = jax.vmap(of_variable)(self.effects[_categories(variables, indices)], roots)
                 return self.sharpness[places, None] ** known.mean() * found

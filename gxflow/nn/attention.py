@@ -35,9 +35,8 @@ def attend(queries: Heads, keys: Heads, values: Heads, bias: Array | None = None
         mixed = jax.nn.dot_product_attention(queries, keys, values, implementation="cudnn")
         return mixed.reshape(len(queries), -1)
     wide = jnp.promote_types(keys.dtype, jnp.float32)
-    logits = jnp.einsum("qhc,khc->hqk", queries, keys, preferred_element_type=wide) / math.sqrt(
-        size
-    )
+    logits = jnp.einsum("qhc,khc->hqk", queries, keys, preferred_element_type=wide)
+    logits /= math.sqrt(size)
     weights = jax.nn.softmax(logits if bias is None else logits + bias).astype(values.dtype)
     return jnp.einsum("hqk,khc->qhc", weights, values).reshape(len(queries), -1)
 
@@ -72,10 +71,8 @@ class CrossAttention(eqx.Module):
 
     def __init__(self, width: int, features: int, heads: int, *, key: PRNGKeyArray) -> None:
         keys, self.heads = jax.random.split(key, 2), heads
-        self.ask, self.offer = (
-            Dense(width, width, key=keys[0]),
-            Dense(features, 2 * width, key=keys[1]),
-        )
+        self.ask = Dense(width, width, key=keys[0])
+        self.offer = Dense(features, 2 * width, key=keys[1])
         self.merge = Dense(width, width, key=key, gain=0.0)
 
     def __call__(self, h: Tokens, tokens: Float[Array, "length features"]) -> Tokens:

@@ -71,13 +71,10 @@ class Vocabulary(eqx.Module):
         if self.harmonics is None:
             return self.embeddings
         ranks = np.concatenate([(np.arange(size) + 0.5) / size for size in self.sizes])
-        is_ordered, orders = (
-            np.repeat(self.ordered, self.sizes)[:, None],
-            np.arange(1, _HARMONICS + 1),
-        )
-        basis = (is_ordered * np.cos(np.pi * ranks[:, None] * orders) / orders).astype(
-            self.harmonics.dtype
-        )
+        is_ordered = np.repeat(self.ordered, self.sizes)[:, None]
+        orders = np.arange(1, _HARMONICS + 1)
+        waves = np.cos(np.pi * ranks[:, None] * orders) / orders
+        basis = (is_ordered * waves).astype(self.harmonics.dtype)
         owners = np.repeat(np.arange(len(self.sizes)), self.sizes)
         smooth = jnp.sum(basis[..., None] * self.harmonics[owners], 1)
         # An ordered category's own vector learns slowly, so that it leans on its neighbours.

@@ -67,9 +67,8 @@ class GroupNorm(eqx.Module):
             return values.mean((0, 1)).reshape(groups, -1).mean(1).repeat(channels // groups)
 
         wide -= mean(wide)
-        return (wide * (jax.lax.rsqrt(mean(wide**2) + 1e-6) * self.scale) + self.shift).astype(
-            x.dtype
-        )
+        gain = jax.lax.rsqrt(mean(wide**2) + 1e-6) * self.scale
+        return (wide * gain + self.shift).astype(x.dtype)
 
 
 @register

@@ -24,6 +24,9 @@ from .stable_targets import pooled_ends
 from .times import MixedTimes, ShortJumps, TimeDistribution, central_times
 
 _PAPER_START = 0.006
+# Each gap is an Euler step, which shrinks an image's widest components the most. A jump no longer
+# than the gap is plain flow matching.
+_IMAGE_GAP = 0.003
 
 
 class Decrement(eqx.Module):
@@ -151,7 +154,7 @@ class IMM(FlowMapMethod):
     guidance: float = 1.0
     end: float = 1.0
     exact_target: bool = False
-    image_times = MixedTimes(central_times(0.85), ShortJumps(), 0.15)
+    image_times = MixedTimes(central_times(0.85), ShortJumps(_IMAGE_GAP), 0.15)
 
     @staticmethod
     def paper(path: Path | None = None, *, k: int = 12, a: int = 1, b: float = 4.0) -> "IMM":
@@ -221,7 +224,6 @@ class IMM(FlowMapMethod):
     def _choices(self, model: FlowMap) -> tuple[Decrement, Matching]:
         if not isinstance(model.space, Image):
             return self.decrement or TimeDecrement(), self.matching or SmoothMatching()
-        # Each gap is an Euler step, which shrinks an image's widest components the most.
         is_precise = getattr(model.field.net, "compute_dtype", "unknown") is None
-        default = TimeDecrement(0.003) if is_precise else TimeDecrement()
+        default = TimeDecrement(_IMAGE_GAP) if is_precise else TimeDecrement()
         return self.decrement or default, self.matching or RobustMatching()

@@ -57,16 +57,12 @@ class Joint(Method):
             drop_labels(model, cond, label_key), x
         )
         observed, absent = _draw_roles(role_key, len(x), variables, self.plain)
-        evidence, wanted = (
-            Evidence(values, present & observed, codes),
-            present & ~observed & ~absent,
-        )
+        evidence = Evidence(values, present & observed, codes)
+        wanted = present & ~observed & ~absent
 
         is_modelled = ~np.array(variables.given, bool)
-        discrete, continuous = (
-            np.sum(is_modelled & variables.is_discrete),
-            np.sum(is_modelled & ~variables.is_discrete),
-        )
+        discrete = np.sum(is_modelled & variables.is_discrete)
+        continuous = np.sum(is_modelled & ~variables.is_discrete)
         share = (
             np.clip(discrete / (discrete + 2 * continuous), 0.25, 0.75)
             if discrete and continuous
@@ -121,12 +117,10 @@ def _draw_roles(
     has_groups = 0 < entries.max() < units.max()
     grouped = whole_entries if has_groups else stretch
     observed = jnp.where(kind < (0.65 if has_groups else 0.3), grouped, by_unit[0] < rate)
+    some_units = by_unit[1] < leave_rate
+    some_entries = (leaves < 0.2) & (by_entry[1][:, entries] < 0.5)
     absent = jnp.where(
-        leaves < 0.1,
-        by_unit[1] < leave_rate,
-        (leaves < 0.2) & (by_entry[1][:, entries] < 0.5)
-        if has_groups
-        else (leaves < 0.25) & (by_unit[1] < leave_rate),
+        leaves < 0.1, some_units, some_entries if has_groups else (leaves < 0.25) & some_units
     )
     is_plain = style < plain
     return (observed & ~is_plain) | np.array(variables.given, bool), absent & ~is_plain
@@ -137,10 +131,8 @@ def _cross_entropy(model: JointFlow, evidence: Evidence, wanted: Array, key: PRN
     variables, wanted = model.field.variables, wanted & model.field.variables.is_discrete
     time_key, mask_key = jax.random.split(key)
     t, rank = UniformTimes().sample(time_key, len(wanted))[:, None], jnp.cumsum(wanted, 1) - 1
-    reached, in_order = (
-        jnp.floor(t * wanted.sum(1, keepdims=True)),
-        np.arange(len(wanted))[:, None] % 2 == 0,
-    )
+    reached = jnp.floor(t * wanted.sum(1, keepdims=True))
+    in_order = np.arange(len(wanted))[:, None] % 2 == 0
     unmasked = wanted & jnp.where(
         in_order, rank < reached, jax.random.uniform(mask_key, (len(wanted), len(variables))) < t
     )
@@ -160,10 +152,8 @@ def _flow_matching(model: JointFlow, evidence: Evidence, wanted: Array, key: PRN
     flowing = wanted & ~field.variables.is_discrete
     evidence = evidence._replace(known=evidence.known | (wanted & ~flowing))
     time_key, source_key, noise_key = jax.random.split(key, 3)
-    path, t = (
-        on_manifold(ConditionalOptimalTransport(), manifold),
-        UniformTimes(2).sample(time_key, rows),
-    )
+    path = on_manifold(ConditionalOptimalTransport(), manifold)
+    t = UniformTimes(2).sample(time_key, rows)
     x1 = jax.vmap(field.filled)(evidence.values, flowing).reshape(rows, *model.shape)
     codes, nll = jax.vmap(field.code)(evidence, flowing), 0.0
     if field.density_net is not None:
@@ -172,15 +162,15 @@ def _flow_matching(model: JointFlow, evidence: Evidence, wanted: Array, key: PRN
     x0 = manifold.sample_noise(source_key, x1.shape)
     noise = path.draw(noise_key, x0, x1, independent=True)
     xt = path.sample(t, x0, x1, noise).reshape(rows, -1)
-    # Rows may share their targets only where all that the net is told is the same.
-    told = [
-        evidence.known * evidence.values,
-        evidence.known + 2.0 * flowing,
-        *jax.tree.leaves(evidence.cond),
-    ]
-    ends = pooled_ends(
-        path, manifold, t, Ends(x0, x1, jnp.hstack([a.reshape(rows, -1) for a in told]))
-    )
+    ends = Ends(x0, x1, _all_told(evidence, flowing))
+    ends = pooled_ends(path, manifold, t, ends) if field.density_net is None else ends
     target = path.velocity(t, ends.x0, ends.x1, noise).reshape(rows, -1)
     errors = jnp.where(flowing, jax.vmap(field.velocity)(t, xt, codes) - target, 0)
     return (jnp.mean(jnp.sum(errors**2, 1)) + nll) / math.sqrt(len(field.variables.continuous))
+
+
+def _all_told(evidence: Evidence, flowing: Array) -> Array:
+    """Rows may share their targets only where all that the net is told is the same."""
+    roles = evidence.known + 2.0 * flowing
+    told = [evidence.known * evidence.values, roles, *jax.tree.leaves(evidence.cond)]
+    return jnp.hstack([a.reshape(len(flowing), -1) for a in told])

@@ -70,7 +70,7 @@ class MixedTimes(TimeDistribution):
 class ShortJumps(TimeDistribution):
     """Jumps so short that they train the instantaneous field, from times crowded to the data."""
 
-    length: float = 0.003
+    length: float
 
     def sample(self, key: PRNGKeyArray, n: int) -> Times:
         return UniformTimes(2).sample(key, n)

@@ -26,10 +26,8 @@ def globe(
     if ax is None:
         ax = plt.figure(figsize=(8, 4.2), layout="constrained").add_subplot(projection="mollweide")
     if model is not None:
-        north, east = (
-            np.linspace(-90, 90, resolution + 1),
-            np.linspace(-180, 180, 2 * resolution + 1),
-        )
+        north = np.linspace(-90, 90, resolution + 1)
+        east = np.linspace(-180, 180, 2 * resolution + 1)
         centres = Sphere.from_degrees(
             (north[1:] + north[:-1])[:, None] / 2, (east[1:] + east[:-1]) / 2
         )

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
-from .._core.checks import Shape, ShapeLike, as_shape, float_dtype, is_frame, leading_axes
+from .._core.checks import Shape, ShapeLike, as_shape, float_dtype, leading_axes
+from .._core.frames import is_frame
 from ..storage import register
 from .base import Manifold, Space
 from .real import Euclidean

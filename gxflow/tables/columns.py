@@ -44,9 +44,8 @@ class Categories(eqx.Module):
         empty = len(self.values)
         known = {spelling(value): code for code, value in enumerate(self.values)} | {"": empty}
         indices, distinct = pd.factorize(series)
-        codes = np.array([*(known.get(spelling(v), np.nan) for v in distinct), empty], float)[
-            indices
-        ]
+        distinct_codes = [known.get(spelling(value), np.nan) for value in distinct]
+        codes = np.array([*distinct_codes, empty], float)[indices]
         nothing = np.full(len(codes), np.nan)
         return Encoded(
             np.where(codes < self.size, codes, np.nan), nothing, codes == empty, np.isnan(codes)

@@ -80,9 +80,8 @@ class Dressed(Notation):
                 or match["suffix"] not in (None, self.suffix)
             ):
                 return cell
-            return "-" * (match["sign"] + match["inner"] not in ("", "+")) + match[
-                "digits"
-            ].replace(",", "")
+            is_negative = match["sign"] + match["inner"] not in ("", "+")
+            return "-" * is_negative + match["digits"].replace(",", "")
 
         return refusing_others(
             series, *parse_numbers(series.astype(object).map(undressed, na_action="ignore"))

@@ -38,10 +38,8 @@ def fit_numbers(
         low = origin + step * (np.ceil((low - origin) / step - 1e-6) - 0.5)
         high = origin + step * (np.floor((high - origin) / step + 1e-6) + 0.5)
     # Values pile up at an end because nothing lies beyond it.
-    low, high = (
-        distinct[0] + step / 2 if is_atom[0] else low,
-        distinct[-1] - step / 2 if is_atom[-1] else high,
-    )
+    low = distinct[0] + step / 2 if is_atom[0] else low
+    high = distinct[-1] - step / 2 if is_atom[-1] else high
     seen = float(distinct[0] - np.ptp(distinct) / 2), float(distinct[-1] + np.ptp(distinct) / 2)
     atoms, has_empty = tuple(distinct[is_atom].tolist()), len(values) < len(cells)
     return Numbers(

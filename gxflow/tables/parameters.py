@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from .._core.frames import OfFrames
 from ..models.cnf import ContinuousNormalizingFlow
 from ..models.flow_map import FlowMap
 from ..models.joint import JointFlow
@@ -24,7 +25,7 @@ _MOST_WHOLE_NUMBERS = 64
 
 
 @register
-class FrameModel(eqx.Module):
+class FrameModel(OfFrames):
     """What `train(frame, cond)` makes: a model that samples and scores frames, on the host.
 
     Attributes:

@@ -38,9 +38,8 @@ class Relation(eqx.Module):
 def find_relations(values: dict[Any, Floats]) -> tuple[Relation, ...]:
     """Each gives its widest column from narrower ones, whose limits then hold."""
     spreads = {name: np.nanstd(column) for name, column in values.items()}
-    names = sorted((name for name in values if spreads[name] > 0), key=spreads.__getitem__)[
-        :_MOST_COLUMNS
-    ]
+    varying = (name for name in values if spreads[name] > 0)
+    names = sorted(varying, key=spreads.__getitem__)[:_MOST_COLUMNS]
     if len(names) < 2:
         return ()
     table = np.stack([values[name] for name in names], 1)

@@ -68,10 +68,8 @@ class Table(AbstractTable):
         rows = as_frame(frame, "frame")
         names = [column.name for column in self.layout.columns]
         check_names(rows, names)
-        drawn, result = (
-            self._completed(key, rows.reset_index(drop=True), may_be_empty=False),
-            rows.copy(),
-        )
+        drawn = self._completed(key, rows.reset_index(drop=True), may_be_empty=False)
+        result = rows.copy()
         for column in self.layout.columns:
             is_empty = column.encode(rows.loc[:, column.name]).is_empty
             if is_empty.any() and column.name not in self.given:

@@ -89,9 +89,8 @@ class Scan(abc.ABC):
         moving, log = self.loop(step, moving, lambda s: (s.step < stop) & (s.streak < STREAK_LIMIT))
         state = eqx.combine(moving, rest)
         arrays = jax.tree.leaves(eqx.filter(unpack(state) if unpack else state, self.changing))
-        return self.devices.constrain(arrays, self.devices.state_layout), self.devices.constrain(
-            log
-        )
+        arrays = self.devices.constrain(arrays, self.devices.state_layout)
+        return arrays, self.devices.constrain(log)
 
     @abc.abstractmethod
     def loop(self, step: Step, state: TrainState, goes_on: Test) -> tuple[TrainState, Metrics]:
