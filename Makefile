@@ -53,7 +53,7 @@ pictures: $(VENV)/.has-test
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(PARTS) $(if $(DATA),--data $(DATA)) $(if $(JUDGE),--judge $(JUDGE)) \
-		$(if $(SEEDS),--seeds $(SEEDS)) $(if $(PICTURE),--picture $(PICTURE))
+		$(if $(CASES),--cases $(CASES)) $(if $(SEEDS),--seeds $(SEEDS)) $(if $(PICTURE),--picture $(PICTURE))
 
 $(VENV)/.has-%: pyproject.toml
 	@test -n "$(PYTHON)" || { echo "gxflow needs Python 3.14 or later: set PYTHON."; exit 1; }

@@ -23,6 +23,8 @@ QUICK = [
 ]
 NEED_DATA = ["tables", "inference", "spaces", "joint"]
 BY_NAME = ["mnist", "two_digits", "image_step", "image_nets"]
+#: The functions of a part that each choice calls.
+CASES = {"main": ["run"], "further": ["further"], "all": ["run", "further"]}
 MARK = "ROW "
 
 
@@ -30,13 +32,16 @@ def run_part(options):
     from .measure import hardware
 
     print(MARK + json.dumps({"hardware": hardware()}), flush=True)
-    for row in importlib.import_module(f"benchmarks.{options.parts[0]}").run(options):
-        print(MARK + json.dumps({"cells": row.cells()}), flush=True)
+    part = importlib.import_module(f"benchmarks.{options.parts[0]}")
+    for cases in filter(None, (getattr(part, name, None) for name in CASES[options.cases])):
+        for row in cases(options):
+            print(MARK + json.dumps({"cells": row.cells()}), flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(QUICK + NEED_DATA + BY_NAME))
+    parser.add_argument("--cases", choices=CASES, default="main", help="of each part (main)")
     parser.add_argument("--data", type=Path, help="a folder laid out as in docs/performance.md")
     parser.add_argument("--judge", type=Path, help="for MNIST: a script with `score` and `embed`")
     parser.add_argument("--seeds", type=int, default=1, help="for transport: runs of each task (1)")
@@ -52,9 +57,8 @@ def main():
         parser.error("those parts need --data")
     if not options.judge and set(parts) & {"mnist", "two_digits"}:
         parser.error("those parts need --judge")
-    flags = [
-        f"--{k}={v}" for k in ("data", "judge", "seeds", "picture") if (v := getattr(options, k))
-    ]
+    passed = "cases", "data", "judge", "seeds", "picture"
+    flags = [f"--{name}={value}" for name in passed if (value := getattr(options, name))]
     print("| part | case | gxflow | accuracy | peer | peer's time | peer's accuracy | ratio |")
     print("| --- " * 8 + "|", flush=True)
     # PyTorch shares the GPU in the same process.

@@ -12,24 +12,20 @@ import pandas as pd
 
 import gxflow as gx
 
-from .measure import Row, duration, timed, warm
-
-ALONE = """
-import re, time, jax, numpy as np, gxflow as gx
-flow, key = gx.load({path!r}), jax.random.key(0)
-x = np.random.default_rng(0).normal(size=({rows}, *flow.shape)).astype("float32")
-started = time.perf_counter()
-assert np.isfinite({call}).all()
-print(time.perf_counter() - started)
-print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-"""
+from .measure import Row, alone, duration, timed, warm
 
 
-def alone(case, path, call, rows):
-    """One call in a new process, with its compilation and the process's peak memory."""
-    code = ALONE.format(path=str(path), call=call, rows=rows)
-    seconds, peak = map(float, subprocess.check_output([sys.executable, "-c", code]).split())
-    return Row(case, seconds, f"peak {peak / 1e6:.2f} GB")
+def first_call(case, path, call, rows):
+    setup = (
+        f"flow = gx.load({str(path)!r}); x = np.random.RandomState(0).randn({rows}, *flow.shape)"
+    )
+    seconds, peak = alone(setup, f"np.asarray_chkfinite({call})")
+    return Row(case, seconds, f"peak {peak:.2f} GB")
+
+
+def first_calls(path, rows):
+    yield first_call(f"first sample, {rows:,} rows", path, "flow.sample(key, len(x))", rows)
+    yield first_call(f"first log_prob, {rows:,} rows", path, "flow.log_prob(x)", rows)
 
 
 def both(case, function, *arguments, **options):
@@ -50,9 +46,8 @@ def models(folder, key):
     flow, path, few = gx.train(x, key=key, progress=False), folder / "roll", np.asarray(x[:1000])
     yield both("save", gx.save, path, flow)
     yield both("load", gx.load, path)
-    for rows in (1000, 100_000, 1_000_000):
-        yield alone(f"first sample, {rows:,} rows", path, "flow.sample(key, len(x))", rows)
-        yield alone(f"first log_prob, {rows:,} rows", path, "flow.log_prob(x)", rows)
+    yield from first_calls(path, 1000)
+    yield from first_calls(path, 100_000)
     yield both("sample, 1 row", flow.sample, key)
     yield both("log_prob, 1 row", flow.log_prob, few[0])
     yield both("log_prob, 1,000 rows", flow.log_prob, few)
@@ -66,15 +61,14 @@ def models(folder, key):
     net = gx.TimeDependentResNet(784, 256, 512, 3, key=key)
     net = jax.tree.map(lambda a: a + 0.01 * jax.random.normal(key, a.shape), net)
     gx.save(folder / "wide", gx.ContinuousNormalizingFlow(net, 784))
-    yield alone("first exact log_prob, 8 x 784", folder / "wide", "flow.log_prob(x)", 8)
+    yield first_call("first exact log_prob, 8 x 784", folder / "wide", "flow.log_prob(x)", 8)
     a, b = np.random.default_rng(0).normal(size=(2, 512, 784)).astype("float32")
     yield both("mmd, 512 x 784, groups of 4", gx.mmd, a, b, group_size=4)
 
 
 def tables_and_commands(folder, key):
-    for rows in (100_000, 1_000_000):
-        model, seconds = timed(gx.train, table(rows), key=key, steps=300, progress=False)
-        yield Row(f"train for 300 steps on a table of {rows:,} rows", seconds)
+    model, seconds = timed(gx.train, table(100_000), key=key, steps=300, progress=False)
+    yield Row("train for 300 steps on a table of 100,000 rows", seconds)
     yield both("sample a table, 10,000 rows", model.sample, key, 10_000)
     yield both("score a table, 10,000 rows", model.log_prob, table(10_000), key=key)
     table(1000).to_csv(folder / "t.csv", index=False)
@@ -98,3 +92,13 @@ def run(options):
     with tempfile.TemporaryDirectory() as folder:
         yield from models(Path(folder), jax.random.key(0))
         yield from tables_and_commands(Path(folder), jax.random.key(0))
+
+
+def further(options):
+    key = jax.random.key(0)
+    with tempfile.TemporaryDirectory() as folder:
+        flow = gx.train(gx.datasets.swiss_roll(key, 100_000), key=key, progress=False)
+        gx.save(f"{folder}/roll", flow)
+        yield from first_calls(f"{folder}/roll", 1_000_000)
+    seconds = timed(gx.train, table(1_000_000), key=key, steps=300, progress=False)[1]
+    yield Row("train for 300 steps on a table of 1,000,000 rows", seconds)

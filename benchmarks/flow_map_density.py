@@ -9,8 +9,6 @@ import gxflow as gx
 from .measure import Row, timed, warm
 
 KEY = jax.random.key(0)
-#: Dimensions, training rows and scored rows.
-CASES = [(2, 100_000, 10_000), (10, 20_000, 2000), (50, 20_000, 200)]
 
 
 def curved(key, n, size):
@@ -34,7 +32,7 @@ def compare(size, rows, scored):
     flow = gx.train(x, key=KEY, progress=False)
     student, seconds = timed(gx.distill, flow, key=KEY, progress=False)
     yield Row(f"distill, {size}-D", seconds, f"{student.density_steps} jumps")
-    spline = peers.Spline(x, hidden=(64, 64), bins=16).fit_for(4000 if size == 2 else 1000)
+    spline = peers.Spline(x, hidden=(64, 64), bins=16).fit_for(1000)
     ours = (f"log_prob, {scored:,} x {size}", *measure(student))
     yield Row(*ours, "its ODE", *measure(flow))
     yield Row(*ours, "zuko", *measure(spline))
@@ -63,5 +61,9 @@ def on_the_roll(flow, student, test):
 
 
 def run(options):
-    for case in CASES:
-        yield from compare(*case)
+    yield from compare(2, rows=100_000, scored=10_000)
+
+
+def further(options):
+    yield from compare(10, rows=20_000, scored=2000)
+    yield from compare(50, rows=20_000, scored=200)

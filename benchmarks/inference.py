@@ -15,7 +15,7 @@ def trained(*data, **options):
     return from_scratch(gx.train, *data, key=KEY, progress=False, **options)
 
 
-def compare(name, theta, x, accuracy, with_sbi=False, **options):
+def compare(name, theta, x, accuracy, peer_names=("zuko",), **options):
     """The default run, and a short one, which shows how soon the peers' quality is passed."""
     from . import peers
 
@@ -25,12 +25,13 @@ def compare(name, theta, x, accuracy, with_sbi=False, **options):
     ]
     default, short = ((case, seconds, accuracy(flow)) for case, flow, seconds in runs)
     yield Row(*default)
-    fits = {"zuko": peers.Spline(theta, x, hidden=(50, 50), bins=10).fit_with_early_stopping}
-    for method in ("NPE", "FMPE") * with_sbi:
-        fits[f"sbi's {method}"] = peers.Sbi(method, theta, x).fit
-    for peer, fit in fits.items():
+    for name in peer_names:
+        if name == "zuko":
+            fit = peers.Spline(theta, x, hidden=(50, 50), bins=10).fit_with_early_stopping
+        else:
+            name, fit = f"sbi's {name}", peers.Sbi(name, theta, x).fit
         model, seconds = timed(fit)
-        yield Row(*short, peer, seconds, accuracy(model))
+        yield Row(*short, name, seconds, accuracy(model))
 
 
 def nll(theta, x, truth=None):
@@ -44,7 +45,12 @@ def nll(theta, x, truth=None):
 def sinusoid(rng):
     (theta, x), (test, seen) = (simulators.sinusoid(rng, n) for n in (20_000, TEST_ROWS))
     yield from compare(
-        "sinusoid", theta, x, nll(test, seen), True, bounds=simulators.SINUSOID_BOUNDS
+        "sinusoid",
+        theta,
+        x,
+        nll(test, seen),
+        ("zuko", "NPE", "FMPE"),
+        bounds=simulators.SINUSOID_BOUNDS,
     )
 
     def named(theta):
@@ -61,13 +67,15 @@ def sinusoid(rng):
     )
 
 
-def exact_posteriors(rng):
+def autoregression(rng):
     flow, seconds = trained(
         *simulators.autoregression(rng, 20_000), bounds=([-0.95, 0.3], [0.95, 2])
     )
     test = simulators.autoregression(rng, TEST_ROWS)
     yield Row("AR(1)", seconds, nll(*test, simulators.autoregression_log_prob(*test))(flow))
 
+
+def trials(rng):
     spaces = {"space": {"wide": gx.Categorical(2)}, "cond_space": gx.Set()}
     model, seconds = trained(*simulators.trials(rng, 20_000), **spaces)
     seen, grid = simulators.trials(rng, 200)[1], np.arange(-5, 5, 0.1)[:, None]
@@ -78,11 +86,16 @@ def exact_posteriors(rng):
 
 def run(options):
     rng, task = np.random.default_rng(0), np.load(options.data / "two_moons.npz")
-    yield from sinusoid(rng)
-    yield from exact_posteriors(rng)
     references, seen = task["reference_samples"][:, :200], task["observations"].reshape(-1, 1, 2)
     on_references = nll(references.reshape(-1, 2), np.repeat(seen, 200, 1).reshape(-1, 2))
-    yield from compare("two moons", *simulators.two_moons(rng, 10_000), on_references, True)
+    yield from compare("two moons", *simulators.two_moons(rng, 10_000), on_references, ["NPE"])
+    yield from trials(rng)
+
+
+def further(options):
+    rng = np.random.default_rng(0)
+    yield from sinusoid(rng)
+    yield from autoregression(rng)
     for simulate in (
         simulators.gaussian_linear,
         simulators.gaussian_mixture,

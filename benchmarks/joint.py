@@ -78,5 +78,8 @@ def markov_chain(states=8, length=32):
 
 def run(options):
     yield from adult(options.data / "tables")
-    yield slcp(options.data / "slcp.npz")
     yield markov_chain()
+
+
+def further(options):
+    yield slcp(options.data / "slcp.npz")

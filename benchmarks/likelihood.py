@@ -10,7 +10,6 @@ from . import by_hand
 from .measure import Row, warm
 
 Flow = gx.ContinuousNormalizingFlow
-CASES = [(2, 10_000), (2, 1), (10, 1000), (100, 100), (784, 4)]
 CHECKED_ROWS = 1000
 
 
@@ -69,11 +68,19 @@ def compare(trained, x):
             yield Row(f"{case}, in jit", *measure(jax.jit(ours), flow), *baseline)
 
 
+def of_size(size, *row_counts):
+    key, steps = jax.random.key(0), None if size == 2 else 1000 if size <= 100 else 300
+    data = curved_data(key, 100_000 if size <= 100 else 20_000, size)
+    flow = gx.train(data, key=key, steps=steps, progress=False)
+    for rows in row_counts:
+        yield from compare(flow, curved_data(jax.random.key(1), rows, size))
+
+
 def run(options):
-    key, flows = jax.random.key(0), {}
-    for size, rows in CASES:
-        if size not in flows:
-            data = curved_data(key, 100_000 if size <= 100 else 20_000, size)
-            steps = None if size == 2 else 1000 if size <= 100 else 300
-            flows[size] = gx.train(data, key=key, steps=steps, progress=False)
-        yield from compare(flows[size], curved_data(jax.random.key(1), rows, size))
+    yield from of_size(2, 10_000, 1)
+    yield from of_size(10, 1000)
+
+
+def further(options):
+    yield from of_size(100, 100)
+    yield from of_size(784, 4)

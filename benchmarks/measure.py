@@ -1,6 +1,7 @@
 """Timing, and the rows of the table."""
 
 import os
+import subprocess
 import sys
 import time
 from typing import NamedTuple
@@ -10,6 +11,15 @@ import jax
 from gxflow.training import programs
 
 LONG_CALL = 30  # seconds; beside a call this long, warming up is negligible
+_ALONE = """
+import re, time, jax, numpy as np, gxflow as gx
+key = jax.random.key(0)
+{setup}
+started = time.perf_counter()
+jax.block_until_ready({call})
+print(time.perf_counter() - started)
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
 
 
 class Row(NamedTuple):
@@ -59,6 +69,15 @@ def warm(function, *arguments, **options):
     while not times or sum(times) < (1 if len(times) >= 3 else 5):
         times.append(timed(function, *arguments, **options)[1])
     return result, min(times)
+
+
+def alone(setup, call, **environment):
+    """The seconds of one call in a new process, and that process's peak memory in GB."""
+    command = [sys.executable, "-c", _ALONE.format(setup=setup, call=call)]
+    seconds, peak = map(
+        float, subprocess.check_output(command, env=os.environ | environment).split()
+    )
+    return seconds, peak / 1e6
 
 
 def hardware():

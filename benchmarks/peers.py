@@ -146,9 +146,8 @@ class Spline:
     @torch.no_grad()
     def sample(self, key, n, cond):
         """The key is for gxflow's call form; PyTorch has its own seed."""
-        return array(self.flow(self._scaled(None, cond)[1]).sample((n,))) * self.x.std(
-            0
-        ) + self.x.mean(0)
+        z = array(self.flow(self._scaled(None, cond)[1]).sample((n,)))
+        return z * self.x.std(0) + self.x.mean(0)
 
 
 class Sbi:

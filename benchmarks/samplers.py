@@ -38,14 +38,20 @@ def top_spread(result):
     return f"; top sd {np.sqrt(np.cov(result.samples[:, 0], aweights=result.weights)):.2f}"
 
 
+def sampled(name, log_density, start, log_z, more=lambda result: ""):
+    flow, seconds = timed(gx.train_sampler, log_density, start, key=KEY, progress=False)
+    result = gx.importance_sample(flow, log_density, KEY, 10_000)
+    accuracy = f"ESS {result.ess:.2f}; log Z off by {result.log_z - log_z:.3f}"
+    return Row(name, seconds, accuracy + more(result))
+
+
 def run(options):
+    yield sampled(
+        "40 Gaussians", forty_gaussians, gx.Gaussian(2, scale=30), np.log(40), modes_found
+    )
+
+
+def further(options):
+    yield sampled("Neal's funnel, 10-D", funnel, gx.Gaussian(10, scale=3), 0, top_spread)
     wells = 16 * np.log(quad(lambda a: np.exp(well(a)), -5, 5)[0])
-    for name, log_density, start, log_z, more in (
-        ("40 Gaussians", forty_gaussians, gx.Gaussian(2, scale=30), np.log(40), modes_found),
-        ("Neal's funnel, 10-D", funnel, gx.Gaussian(10, scale=3), 0, top_spread),
-        ("many-well, 32-D", many_well, gx.Gaussian(32, scale=3), wells, lambda result: ""),
-    ):
-        flow, seconds = timed(gx.train_sampler, log_density, start, key=KEY, progress=False)
-        result = gx.importance_sample(flow, log_density, KEY, 10_000)
-        accuracy = f"ESS {result.ess:.2f}; log Z off by {result.log_z - log_z:.3f}"
-        yield Row(name, seconds, accuracy + more(result))
+    yield sampled("many-well, 32-D", many_well, gx.Gaussian(32, scale=3), wells)

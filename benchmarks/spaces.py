@@ -60,22 +60,28 @@ def known(name, space, x, log_prob):
     return Row(name, seconds, f"KL {gaps.mean():.3f}; mass {np.exp(-gaps).mean():.3f}")
 
 
+def on_earth(name, folder):
+    places = np.unique(pd.read_csv(folder / "earth" / f"{name}.csv").to_numpy(float), axis=0)
+    x = gx.Sphere.from_degrees(*np.random.default_rng(0).permutation(places).T)
+    test, x = np.split(x, [len(x) // 10])
+    flow, seconds = timed(gx.train, x, key=jax.random.key(0), space=gx.Sphere(), progress=False)
+    log_p, scoring = timed(flow.log_prob, test)
+    yield Row(name, seconds, f"NLL {-log_p.mean():.3f}")
+    yield Row(f"first log_prob of its {len(test):,} test rows", scoring)
+
+
 def run(options):
     rng = np.random.default_rng(0)
-    for name in "earthquakes", "fires":
-        places = np.unique(
-            pd.read_csv(options.data / "earth" / f"{name}.csv").to_numpy(float), axis=0
-        )
-        x = gx.Sphere.from_degrees(*np.random.default_rng(0).permutation(places).T)
-        test, x = np.split(x, [len(x) // 10])
-        flow, seconds = timed(gx.train, x, key=jax.random.key(0), space=gx.Sphere(), progress=False)
-        log_p, scoring = timed(flow.log_prob, test)
-        yield Row(name, seconds, f"NLL {-log_p.mean():.3f}")
-        yield Row(f"first log_prob of its {len(test):,} test rows", scoring)
+    yield from on_earth("earthquakes", options.data)
     yield known("2-D torus", gx.Circle(), *von_mises(rng, 2)[:2])
+    yield known("sphere", gx.Sphere(), *von_mises_fisher(rng, 3))
+
+
+def further(options):
+    rng = np.random.default_rng(1)
+    yield from on_earth("fires", options.data)
     angles, log_prob, unwrapped = von_mises(rng, 7)
     yield known("7-D torus", gx.Circle(), angles, log_prob)
     yield known("the same, unwrapped in R^7", gx.Real(), unwrapped, log_prob)
-    yield known("sphere", gx.Sphere(), *von_mises_fisher(rng, 3))
     yield known("sphere in R^8", gx.Sphere(), *von_mises_fisher(rng, 8))
     yield known("rotations", gx.Rotations(), *rotations(rng))

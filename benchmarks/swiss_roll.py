@@ -38,7 +38,7 @@ def libraries(x, key):
             gx.ContinuousNormalizingFlow.log_prob,
         ),
         "zuko": (
-            (4000, 250, 1000),
+            (4000, 500),
             lambda steps: peers.Spline(x, hidden=(64, 64), bins=16).fit_for(steps),
             peers.Spline.log_prob,
         ),

@@ -1,8 +1,5 @@
 """Held-out NLL on real tables, with the same dequantised numbers for every model."""
 
-import os
-import subprocess
-import sys
 import tempfile
 
 import jax
@@ -12,16 +9,9 @@ from sklearn.mixture import GaussianMixture
 
 import gxflow as gx
 
-from .measure import Row, timed
+from .measure import Row, alone, timed
 
 SPLITS = 10
-ALONE = """
-import sys, time, jax, numpy as np
-from gxflow import train
-x, key, started = np.load(sys.argv[1]), jax.random.key(0), time.perf_counter()
-train(x, key=key, progress=False)
-print(time.perf_counter() - started)
-"""
 
 
 def magic(folder):
@@ -83,16 +73,27 @@ def in_a_later_process(name, x):
 
     with tempfile.TemporaryDirectory() as folder:
         np.save(f"{folder}/x.npy", x)
-        cache = {"JAX_COMPILATION_CACHE_DIR": folder}
-        env = os.environ | cache | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-        command = [sys.executable, "-c", ALONE, f"{folder}/x.npy"]
-        _, ours = (float(subprocess.check_output(command, env=env)) for _ in range(2))
+        setup = f"from gxflow import train; x = np.load({folder!r} + '/x.npy')"
+        cache = {
+            "JAX_COMPILATION_CACHE_DIR": folder,
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        _, ours = (alone(setup, "train(x, key=key, progress=False)", **cache)[0] for _ in range(2))
     theirs = timed(Spline(x).fit_with_early_stopping)[1]
     return Row(f"{name}, from JAX's cache", ours, "", "zuko", theirs)
 
 
+def over_splits(name, folder):
+    x = small_tables(folder)[name]
+    yield from compare(name, [split(x, seed) for seed in range(SPLITS)])
+    yield in_a_later_process(name, split(x, 0)[0])
+
+
 def run(options):
     yield from compare("MAGIC", [magic(options.data / "tables")])
-    for name, x in small_tables(options.data / "tables").items():
-        yield from compare(name, [split(x, seed) for seed in range(SPLITS)])
-        yield in_a_later_process(name, split(x, 0)[0])
+    yield from over_splits("penguins", options.data / "tables")
+
+
+def further(options):
+    for name in "red wine", "Old Faithful":
+        yield from over_splits(name, options.data / "tables")

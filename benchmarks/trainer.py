@@ -58,27 +58,35 @@ def peak_over_state(folder, steps, layers):
     return (resident_megabytes("VmHWM") - before) / state
 
 
-def run(options):
+def overheads(batch_size):
     key = jax.random.key(0)
     x, net = gx.datasets.swiss_roll(key, 100_000), gx.TimeDependentResNet(2, key=key)
-    for batch_size in (128, 1024):
-        scan, state = by_hand.scan_training(
-            by_hand.matching_loss, net, optax.adam(1e-3), x, batch_size, STEPS
-        )
-        bare = np.median([timed(scan, state, key)[1] for _ in range(ROUNDS + 1)][1:]) / STEPS
-        with tempfile.TemporaryDirectory() as folder:
-            ours = step_seconds(net, gx.Batches(x, batch_size), key, checkpoint_dir=folder)
-        yield Row(f"a step of {batch_size} rows, checkpoints on", ours, "", "bare scan", bare)
-        rows, rng = np.asarray(x), np.random.default_rng(0)
-        batches = (rows[rng.integers(len(rows), size=n)] for n in itertools.repeat(batch_size))
-        yield Row(
-            f"a step of {batch_size} rows, from an iterator",
-            step_seconds(net, batches, key),
-            "",
-            "gx.Batches",
-            ours,
-        )
+    scan, state = by_hand.scan_training(
+        by_hand.matching_loss, net, optax.adam(1e-3), x, batch_size, STEPS
+    )
+    bare = np.median([timed(scan, state, key)[1] for _ in range(ROUNDS + 1)][1:]) / STEPS
+    with tempfile.TemporaryDirectory() as folder:
+        ours = step_seconds(net, gx.Batches(x, batch_size), key, checkpoint_dir=folder)
+    yield Row(f"a step of {batch_size} rows, checkpoints on", ours, "", "bare scan", bare)
+    rows, rng = np.asarray(x), np.random.default_rng(0)
+    batches = (rows[rng.integers(len(rows), size=n)] for n in itertools.repeat(batch_size))
+    yield Row(
+        f"a step of {batch_size} rows, from an iterator",
+        step_seconds(net, batches, key),
+        "",
+        "gx.Batches",
+        ours,
+    )
 
+
+def run(options):
+    yield from overheads(128)
+
+
+def further(options):
+    yield from overheads(1024)
+    key = jax.random.key(0)
+    x = gx.datasets.swiss_roll(key, 100_000)
     sizes = []
     watch = gx.Callback(lambda result: sizes.append(resident_megabytes()), 100_000)
     with tempfile.TemporaryDirectory() as folder:

@@ -92,36 +92,45 @@ def train_ours(source, target, seed, coupling, steps=None):
     return gx.train(target, source=source, key=key, method=method, steps=steps, progress=False)
 
 
+def compare(name, seeds):
+    source, target = TASKS[name]
+    times, scores, floors = [], [], []
+    for seed in range(seeds):
+        sets = source(TRAIN_ROWS, seed), target(TRAIN_ROWS, 10 + seed)
+        flow, ours = from_scratch(train_ours, *sets, seed, gx.OptimalTransport())
+        short, brief = from_scratch(train_ours, *sets, seed, gx.OptimalTransport(), SHORT_RUN)
+        peer, theirs = timed(train_torchcfm, *sets, seed)
+        x0, x1 = source(TEST_ROWS, 20 + seed), target(TEST_ROWS, 30 + seed)
+        least = w2(x0, x1) ** 2
+        ends = [
+            walk(velocity, x0) for velocity in (in_data_units(flow), in_data_units(short), peer)
+        ]
+        scores.append([(w2(x, x1), abs(energy - least) / least) for x, energy in ends])
+        times.append((ours, brief, theirs))
+        floors.append(w2(x1, target(TEST_ROWS, 40 + seed)))
+    summaries = map(summary, np.swapaxes(scores, 0, 1))
+    ours, brief, theirs = zip(np.mean(times, 0), summaries, strict=True)
+    yield Row(f"{name} (true samples: W2 {np.mean(floors):.3f})", *ours, "torchcfm", *theirs)
+    yield Row(f"{name}, {SHORT_RUN:,} training steps", *brief, "torchcfm", *theirs)
+    plain = train_ours(*sets, seed, gx.Independent())
+    few, many = (
+        w2(f.with_solver(diffrax.Euler(), steps=n).from_source(x0), x1)
+        for f, n in ((flow, 4), (plain, 16))
+    )
+    yield Row(
+        f"{name}, 4 Euler steps",
+        None,
+        f"W2 {few:.3f}",
+        "no coupling, 16 steps",
+        None,
+        f"W2 {many:.3f}",
+    )
+
+
 def run(options):
-    for name, (source, target) in TASKS.items():
-        times, scores, floors = [], [], []
-        for seed in range(options.seeds):
-            sets = source(TRAIN_ROWS, seed), target(TRAIN_ROWS, 10 + seed)
-            flow, ours = from_scratch(train_ours, *sets, seed, gx.OptimalTransport())
-            short, brief = from_scratch(train_ours, *sets, seed, gx.OptimalTransport(), SHORT_RUN)
-            peer, theirs = timed(train_torchcfm, *sets, seed)
-            x0, x1 = source(TEST_ROWS, 20 + seed), target(TEST_ROWS, 30 + seed)
-            least = w2(x0, x1) ** 2
-            ends = [
-                walk(velocity, x0) for velocity in (in_data_units(flow), in_data_units(short), peer)
-            ]
-            scores.append([(w2(x, x1), abs(energy - least) / least) for x, energy in ends])
-            times.append((ours, brief, theirs))
-            floors.append(w2(x1, target(TEST_ROWS, 40 + seed)))
-        summaries = map(summary, np.swapaxes(scores, 0, 1))
-        ours, brief, theirs = zip(np.mean(times, 0), summaries, strict=True)
-        yield Row(f"{name} (true samples: W2 {np.mean(floors):.3f})", *ours, "torchcfm", *theirs)
-        yield Row(f"{name}, {SHORT_RUN:,} training steps", *brief, "torchcfm", *theirs)
-        plain = train_ours(*sets, seed, gx.Independent())
-        few, many = (
-            w2(f.with_solver(diffrax.Euler(), steps=n).from_source(x0), x1)
-            for f, n in ((flow, 4), (plain, 16))
-        )
-        yield Row(
-            f"{name}, 4 Euler steps",
-            None,
-            f"W2 {few:.3f}",
-            "no coupling, 16 steps",
-            None,
-            f"W2 {many:.3f}",
-        )
+    yield from compare("N to 8 Gaussians", options.seeds)
+
+
+def further(options):
+    for name in list(TASKS)[1:]:
+        yield from compare(name, options.seeds)
