@@ -15,24 +15,30 @@ _LONGEST_TEXT = 2**23  # a longer one holds large constants, whose memory should
 _recent: collections.deque[tuple[Any, Compiled]] = collections.deque(maxlen=16)
 
 
-def jit_by_content(function: Callable, **options: Any) -> Callable:
+class Program:
     """Like `jax.jit`, but reuses the program of any recent function that lowers to the same.
 
     Each run has its own closures, so `jit` would compile again for each seed or fold. Tracing
     afresh keeps this safe for an objective that reads a variable which has since changed.
     """
-    jitted, ready = jax.jit(function, **options), {}
-    if jax.config.jax_disable_jit or jax.debug_nans.value:  # pyright: ignore[reportAttributeAccessIssue]
-        return jax.jit(function)  # both need to run the Python again
 
-    def call(*arguments: Any) -> Any:
+    def __init__(self, function: Callable, **options: Any) -> None:
+        # Both of these need to run the Python again.
+        self.is_debugged = jax.config.jax_disable_jit or jax.debug_nans.value  # pyright: ignore[reportAttributeAccessIssue]
+        self.jitted = jax.jit(function, **{} if self.is_debugged else options)
+        self.ready: dict[tuple, Compiled] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.traced(*arguments)()(*arguments)
+
+    def traced(self, *arguments: Any) -> Callable[[], Callable]:
+        """What is left to do for these arguments, which is to compile. Any thread may call it."""
         leaves, structure = jax.tree.flatten(arguments)
         signature = structure, *((jax.typeof(a), getattr(a, "sharding", None)) for a in leaves)
-        if signature not in ready:
-            ready[signature] = _compiled(jitted.lower(*arguments), signature)
-        return ready[signature](*arguments)
-
-    return call
+        if self.is_debugged or signature in self.ready:
+            return lambda: self.ready.get(signature, self.jitted)
+        lowered = self.jitted.lower(*arguments)
+        return lambda: self.ready.setdefault(signature, _compiled(lowered, signature))
 
 
 def _compiled(lowered: Lowered, signature: tuple) -> Compiled:

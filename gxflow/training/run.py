@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import equinox as eqx
@@ -21,7 +22,7 @@ from .devices import Devices, by_rows_of_each_batch, copied, whole
 from .feeds import Feed, Window
 from .history import History
 from .learner import Learner, TrainState
-from .programs import jit_by_content
+from .programs import Program
 from .results import Result
 from .scan import changing, choose_scan
 
@@ -57,6 +58,16 @@ class Run:
     def on_devices(self, window: Window) -> Window:
         data = self.devices.put(window.data, by_rows_of_each_batch if self.feed.stacked else whole)
         return window._replace(data=data)
+
+    def begin(self, window: Window, last: int) -> None:
+        """The first validation, which on a CPU compiles while the steps do."""
+        if is_accelerated():  # its compiler times kernels, so it needs the card to itself
+            return self.validate(last)
+        build = self.scan.program.traced(*self.scan.arguments(self.state, window, last))
+        with ThreadPoolExecutor(1) as pool:
+            building = pool.submit(build)
+            self.validate(last)
+            building.result()
 
     def advance(self, window: Window, count: int) -> None:
         state, log = self.scan.advance(self.state, window, self.step, self.step + count)
@@ -222,7 +233,7 @@ def _initial_state(
         ]
         return devices.constrain(made, devices.state_layout)
 
-    seed, *leaves = jit_by_content(init)(arrays, key)
+    seed, *leaves = Program(init)(arrays, key)
     structure, optimizer = constants
     moving = jax.tree.unflatten(structure, leaves)
     average = None if learner.average is None else model

@@ -16,7 +16,7 @@ from .devices import Devices, by_rows, whole
 from .feeds import Feed, Window
 from .learner import Learner, Metrics, TrainState
 from .packing import packed
-from .programs import jit_by_content
+from .programs import Program
 
 LONGEST_SCAN = 4096
 #: Non-finite steps in a row after which a run stops.
@@ -64,7 +64,7 @@ class Scan(abc.ABC):
             and devices.state_layout is whole
             and _size(like) <= _PACKED_NUMBERS
         )
-        self.program = jit_by_content(self.run, donate_argnums=0)
+        self.program = Program(self.run, donate_argnums=0)
 
     def run(
         self, arrays: list[Array], fixed: list[Array], data: PyTree, first: Array, stop: Array

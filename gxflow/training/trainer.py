@@ -188,7 +188,8 @@ class Trainer:
         signals: list[int],
     ) -> int:
         """Train to the end or to a signal, whose number is returned."""
-        run.validate(steps)
+        if run.step:
+            run.validate(steps)
         if run.step == steps or run.is_out_of_patience():
             return 0
         hidden = not (self.progress and run.devices.is_first)
@@ -210,6 +211,8 @@ class Trainer:
                 count = min([int(votes[:, 0].min())] + [n - run.step % n for n in periods])
                 if window is None or not count:
                     continue
+                if run.step == 0:
+                    run.begin(window, steps)
                 started = time.monotonic()
                 run.advance(window, count)
                 rate = count / max(time.monotonic() - started, 1e-6)
