@@ -72,6 +72,7 @@ def _for_space(space: Space, problem: Problem, method: Method) -> Plan:
         return Plan(rounded(steps), 4096, *((96, 2) if inputs <= 3 else (2 * width, 3)), 0.01, 0.01)
     if method.times == 1 and inputs <= 32 and rows >= 5000:
         # For the same work, more and narrower blocks fit better, but take longer to compile.
+        steps *= np.clip(rows / 2e4, 1, 5) ** 0.25 if inputs <= 3 else 1
         return Plan(rounded(steps), batch_size, width, 5, 0.01, 0.01, expansion=1)
     return Plan(rounded(steps), batch_size, width, 3, 0.01, 0.01)
 
