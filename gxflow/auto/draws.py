@@ -124,6 +124,11 @@ def _checked(stream: Iterable) -> Iterator[Batch]:
         for index, batch in enumerate(stream):
             if not (isinstance(batch, Mapping) and set(batch) in ({"x"}, {"x", "cond"})):
                 parts = batch if isinstance(batch, tuple | list) else [batch]
+                if len(parts) not in (1, 2):
+                    raise ValueError(
+                        f"Batch {index} of the stream has {len(parts)} parts. "
+                        "Yield an array `x`, or a pair `(x, cond)`."
+                    )
                 batch = dict(zip(("x", "cond")[: len(parts)], parts, strict=True))
             batch = jax.tree.map(np.array, dict(batch))  # a loader may reuse its buffers
             shapes = jax.tree.map(lambda a: f"{a.dtype}{list(a.shape[1:])}", batch)

@@ -56,6 +56,11 @@ class Categorical(Space):
         self.check_points(x, name)
 
     def check_points(self, x: np.ndarray, name: str) -> None:
+        if np.ndim(self.size) and np.shape(self.size)[-1] not in (1, x.shape[-1]):
+            raise ValueError(
+                f"`{name}` has shape {x.shape}, but Categorical has {np.shape(self.size)[-1]} "
+                "sizes. Give one size, or one for each column."
+            )
         sizes = np.broadcast_to(self.size, x.shape)
         if (wrong := ((x < 0) | (x >= sizes) | (x != np.round(x))) & ~np.isnan(x)).any():
             raise ValueError(

@@ -41,6 +41,8 @@ def test_a_stream_of_flipped_images_is_super_resolved_and_guided():
 def test_a_stream_whose_shapes_change_is_named():
     with pytest.raises(ValueError, match=r"Batch 1 of the stream .*\[4\].* the first had .*\[3\]"):
         draws_of(iter([np.ones((2, 3)), np.ones((2, 4))]), None, None, KEY)
+    with pytest.raises(ValueError, match="has 3 parts"):
+        draws_of(iter([(np.ones((2, 3)),) * 3]), None, None, KEY)
 
 
 @pytest.mark.parametrize("method", [gx.MeanFlow(guidance=2.0), gx.IMM(guidance=2.0)])

@@ -47,6 +47,8 @@ def test_bad_tokens_and_observed_values_are_refused(tokens, key):
     assert np.isnan(jax.jit(lambda x: tokens.log_prob(x, cond=0))(np.array([0, 3, 1])))
     with pytest.raises(ValueError, match="-1, which is out of range"):
         train(np.array([0, 1, -1]), space=gx.Categorical(2))
+    with pytest.raises(ValueError, match="one for each column"):
+        train(np.zeros((5, 3), int), space=gx.Categorical([2, 2]))
     with pytest.raises(ValueError, match="cannot learn categories"):
         train(np.array([0, 1, 1]), space=gx.Categorical(2), method=gx.IMM())
     for model in tokens, gx.ContinuousNormalizingFlow(lambda t, x, cond: x, 3, classes=2):
