@@ -48,8 +48,9 @@ def read_csv(path: PathLike, options: CsvOptions, names: Sequence | None = None)
         text = Path(path).read_text(options.encoding)
     except (UnicodeError, LookupError) as error:
         raise ValueError(
-            f"{path} is not {options.encoding.removesuffix('-sig')} text ({error}). Save it as CSV "
-            "in UTF-8, or name its encoding, as in --encoding cp1252 or --encoding utf-16."
+            f"{path} is not {options.encoding.removesuffix('-sig')} text ({error}). Save it as "
+            "plain CSV in UTF-8, not compressed, or name its encoding, as in --encoding cp1252 or "
+            "--encoding utf-16."
         ) from None
     text, stated = text.split("\n", options.skip)[-1], None
     if hint := _SEPARATOR_LINE.match(text):

@@ -1,40 +1,12 @@
 """Ironing out a column's fine ripples, which a net would smooth over."""
 
-import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Float
 from scipy import ndimage, special
 
-from .._core.checks import device_floats
-from ..storage import register
-from .transforms import Transform
+from .transforms import PiecewiseLinear
 
 _KNOTS, _FEWEST_ROWS = 256, 5000
-
-
-@register
-class PiecewiseLinear(Transform):
-    """Takes each column's `knots` to its `levels`, with a slope of 1 beyond them."""
-
-    knots: Float[Array, "columns k"] = eqx.field(converter=device_floats)
-    levels: Float[Array, "columns k"] = eqx.field(converter=device_floats)
-
-    def forward(self, x: Array, key: PRNGKeyArray | None = None) -> Array:
-        return _through(x, self.knots, self.levels)[0]
-
-    def inverse(self, z: Array) -> Array:
-        return _through(z, self.levels, self.knots)[0]
-
-    def log_slope(self, z: Array) -> Array:
-        return jnp.log(_through(z, self.levels, self.knots)[1])
-
-
-def _through(x: Array, xs: Array, ys: Array) -> tuple[Array, Array]:
-    slopes = jnp.pad(jnp.diff(ys) / jnp.diff(xs), ((0, 0), (1, 1)), constant_values=1)
-    piece, column = jnp.sum(x[..., None] >= xs, -1), np.arange(len(xs))
-    start, slope = (column, jnp.maximum(piece - 1, 0)), slopes[column, piece]
-    return ys[start] + slope * (x - xs[start]), slope
 
 
 def fit_quantiles(z: Float[np.ndarray, "n columns"], ess: float) -> PiecewiseLinear | None:

@@ -145,6 +145,30 @@ class Bounded(Transform):
 
 
 @register
+class PiecewiseLinear(Transform):
+    """Takes each column's `knots` to its `levels`, with a slope of 1 beyond them."""
+
+    knots: Float[Array, "columns k"] = eqx.field(converter=device_floats)
+    levels: Float[Array, "columns k"] = eqx.field(converter=device_floats)
+
+    def forward(self, x: Array, key: PRNGKeyArray | None = None) -> Array:
+        return _through(x, self.knots, self.levels)[0]
+
+    def inverse(self, z: Array) -> Array:
+        return _through(z, self.levels, self.knots)[0]
+
+    def log_slope(self, z: Array) -> Array:
+        return jnp.log(_through(z, self.levels, self.knots)[1])
+
+
+def _through(x: Array, xs: Array, ys: Array) -> tuple[Array, Array]:
+    slopes = jnp.pad(jnp.diff(ys) / jnp.diff(xs), ((0, 0), (1, 1)), constant_values=1)
+    piece, column = jnp.sum(x[..., None] >= xs, -1), np.arange(len(xs))
+    start, slope = (column, jnp.maximum(piece - 1, 0)), slopes[column, piece]
+    return ys[start] + slope * (x - xs[start]), slope
+
+
+@register
 class Chain(Transform):
     """Several transforms, listed from the data's side to the field's."""
 

@@ -39,5 +39,9 @@ def test_a_frame_model_is_refitted_and_exported_through_its_model_of_dicts(key):
     model = gx.train(frame, np.linspace(0, 1, 300), **options)
     straight = gx.reflow(model, cond=[0.2, 0.5, 0.8], n=300, **options)
     assert straight.sample(key, 2000, cond=0.5)["mean"].mean() == pytest.approx(5, abs=0.5)
+    fast = gx.distill_density(model, cond=[0.2, 0.5, 0.8], n=300, **options)
+    np.testing.assert_allclose(
+        fast.log_prob(frame[:9], cond=0.5), model.log_prob(frame[:9], cond=0.5), atol=0.1
+    )
     drawn = gx.export_sampler(straight).call(np.zeros((3, 2), "uint32"), np.full(3, 0.5, "f4"))
     assert drawn["mean"].shape == (3,)
