@@ -176,7 +176,8 @@ def _run(
     if not jax.sharding.get_abstract_mesh().explicit_axes:
         return program(rows)
     # Rows move between lanes, which explicit shardings cannot express, so the compiler decides.
-    return jax.sharding.auto_axes(_Program.__call__, out_sharding=jax.P())(program, rows)
+    automatic: Any = jax.sharding.auto_axes(_Program.__call__, out_sharding=jax.P())
+    return automatic(program, rows)
 
 
 def _threefry(key: PRNGKeyArray | None) -> PRNGKeyArray:
