@@ -26,7 +26,12 @@ DISCRETE = {
     "mixed": ({"kind": gx.Categorical(3)}, {"mass": POINTS[:, 0], "kind": KINDS[:, 0]}),
 }
 METHODS = {"flow": gx.FlowMatching(), "map": gx.MeanFlow(), "joint": gx.Joint()}
-CASES = [(space, model) for space in CONTINUOUS | DISCRETE for model in METHODS]
+# Each case compiles for several seconds, so the quick tests take every model in two spaces.
+CASES = [
+    pytest.param(space, model, marks=() if space in ("dict", "tokens") else pytest.mark.slow)
+    for space in CONTINUOUS | DISCRETE
+    for model in METHODS
+]
 
 
 @pytest.fixture
