@@ -117,7 +117,7 @@ def over_rows(
     """
     size: Any = math.prod(batch)  # symbolic under `jax.export`
     inputs = jax.tree.map(lambda a: a.reshape(size, *a.shape[len(batch) :]), (x, cond))
-    program = _Program(compute)
+    program = _Flattened(compute)
     if is_tracing():
         # With no threads of ours, XLA needs wider blocks to share each one between cores.
         chunk = _Chunk(size, width if is_accelerated() else width * max(cores() // 2, 1))
@@ -135,7 +135,7 @@ class _Chunk:
 
 
 @jax.tree_util.register_pytree_node_class
-class _Program:
+class _Flattened:
     """A callable pytree, flattened once, whose leaves that are not arrays are static.
 
     `eqx.filter_jit` does the same, but takes longer than a row's solve, and waits for the device.
@@ -151,7 +151,7 @@ class _Program:
         return self.arrays, self.static
 
     @classmethod
-    def tree_unflatten(cls, static: tuple, arrays: list[Array | None]) -> "_Program":
+    def tree_unflatten(cls, static: tuple, arrays: list[Array | None]) -> "_Flattened":
         program = object.__new__(cls)
         program.static, program.arrays = static, arrays
         return program
@@ -164,7 +164,7 @@ class _Program:
 
 @functools.partial(jax.jit, static_argnums=5)
 def _run(
-    program: _Program,
+    program: _Flattened,
     inputs: tuple[Array | None, Array | None],
     key: PRNGKeyArray | None,
     start: Any,
@@ -176,7 +176,7 @@ def _run(
     if not jax.sharding.get_abstract_mesh().explicit_axes:
         return program(rows)
     # Rows move between lanes, which explicit shardings cannot express, so the compiler decides.
-    automatic: Any = jax.sharding.auto_axes(_Program.__call__, out_sharding=jax.P())
+    automatic: Any = jax.sharding.auto_axes(_Flattened.__call__, out_sharding=jax.P())
     return automatic(program, rows)
 
 
@@ -190,7 +190,7 @@ def _threefry(key: PRNGKeyArray | None) -> PRNGKeyArray:
 
 
 def _on_accelerator(
-    program: _Program, inputs: tuple, key: PRNGKeyArray | None, size: int, width: int
+    program: _Flattened, inputs: tuple, key: PRNGKeyArray | None, size: int, width: int
 ) -> PyTree[Array]:
     """Inputs and results stay on the device, and all chunks are queued at once."""
     wanted = _power_of_two(max(size, width // _IDLE_SHARE), math.ceil)
@@ -203,7 +203,7 @@ def _on_accelerator(
 
 
 def _on_threads(
-    program: _Program, inputs: tuple, key: PRNGKeyArray | None, size: int, width: int
+    program: _Flattened, inputs: tuple, key: PRNGKeyArray | None, size: int, width: int
 ) -> PyTree[np.ndarray]:
     while width >= 16 and size <= width // 4:  # idle lanes cost as much as busy ones
         width = max(width // 16, 4)

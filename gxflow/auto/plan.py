@@ -70,9 +70,9 @@ def _for_space(space: Space, problem: Problem, method: Method) -> Plan:
     if is_accelerated() and rows >= 20_000 and not method.needs_distances:
         # A small net's step is bound by kernel launches, so depth costs and width does not.
         return Plan(rounded(steps), 4096, *((96, 2) if inputs <= 3 else (2 * width, 3)), 0.01, 0.01)
-    if method.times == 1 and inputs <= 32 and rows >= 5000:
-        # For the same work, more and narrower blocks fit better, but take longer to compile.
+    if method.times == 1 and inputs <= 32 and rows >= 5000 and not is_accelerated():
         steps *= np.clip(rows / 2e4, 1, 5) ** 0.25 if inputs <= 3 else 1
+        # For the same arithmetic, more and narrower blocks fit better, but take longer to compile.
         return Plan(rounded(steps), batch_size, width, 5, 0.01, 0.01, expansion=1)
     return Plan(rounded(steps), batch_size, width, 3, 0.01, 0.01)
 
