@@ -56,8 +56,8 @@ def without_failed(x: Any, cond: Any, weights: Any, cond_space: SpaceLike) -> tu
 
     Leaving rows out for their observation does not change the posterior given any other.
     """
-    (x, x_failed) = _failures(x, None, "x")
-    (cond, cond_failed) = _failures(cond, cond_space, "cond")
+    x, x_failed = _failures(x, None, "x")
+    cond, cond_failed = _failures(cond, cond_space, "cond")
     masks = [*x_failed, *cond_failed]
     if len({len(mask) for mask in masks}) > 1:
         return x, cond, weights  # for the usual message

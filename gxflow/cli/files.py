@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .._core.frames import is_frame
 from ..storage.files import atomic_write, check_replaceable
 
 DATA_NAMES, COND_NAMES = ("x", "x_train"), ("cond", "y", "y_train")
@@ -81,7 +82,7 @@ def check_output(path: Path, inputs: Sequence[Path | None], suffixes: Sequence[s
 
 def write_rows(path: Path, rows: Any, name: str = "x") -> None:
     """Write a frame or an array, in the format that the path's ending names."""
-    suffix, is_frame = path.suffix.lower(), hasattr(rows, "columns")
+    suffix = path.suffix.lower()
     with atomic_write(path) as file:
         if suffix == ".png":
             from PIL import Image
@@ -90,10 +91,10 @@ def write_rows(path: Path, rows: Any, name: str = "x") -> None:
 
             Image.fromarray(tile(rows, 10 if len(rows) == 100 else None)).save(file, "PNG")
         elif suffix == ".npy":
-            if is_frame and rows.select_dtypes(["number", "bool"]).shape != rows.shape:
+            if is_frame(rows) and rows.select_dtypes(["number", "bool"]).shape != rows.shape:
                 raise ValueError("An .npy cannot hold this table's text. Write a .csv.")
-            np.save(file, rows.to_numpy(float, na_value=np.nan) if is_frame else rows)
-        elif is_frame:
+            np.save(file, rows.to_numpy(float, na_value=np.nan) if is_frame(rows) else rows)
+        elif is_frame(rows):
             from .csv_files import write_csv
 
             write_csv(file, rows)
